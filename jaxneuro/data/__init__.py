@@ -1,0 +1,1 @@
+"""Spike times, binned trials and file readers."""

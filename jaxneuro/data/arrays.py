@@ -1,0 +1,212 @@
+"""`jn.trials`: check arrays of counts and pack them in their most compact form."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxneuro.data.checks import checked_bin_width, refuse_entries
+from jaxneuro.data.labels import Labels, as_column, as_table
+from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like, stack_trials
+from jaxneuro.data.trials import Trials
+from jaxneuro.numerics.tracing import array_module, as_float, is_traced, to_device
+
+
+def trials(
+    counts: Any,
+    *,
+    bin_width: float = 1.0,
+    lengths: Any = None,
+    observed: Any = None,
+    exposure: Any = None,
+    inputs: Any = None,
+    real_valued: bool = False,
+    unit_ids: Any = None,
+    unit_info: Mapping[str, Any] | None = None,
+    trial_info: Mapping[str, Any] | None = None,
+    start_times: Any = None,
+) -> Trials:
+    """Binned data from arrays. Concrete values are checked; traced ones are taken on trust.
+
+    Args:
+        counts: `(time,)`, `(time, neuron)`, `(trial, time, neuron)`, or a list of
+            `(time, neuron)` arrays of any lengths. NaN and masked entries are missing.
+        bin_width: In seconds. With the default, rates are per bin.
+        lengths: The number of bins in each trial. Later bins are padding, and may hold anything.
+        observed: False at missing entries. Broadcasts against `counts`.
+        exposure: The observed fraction of each bin; 0 is missing. Broadcasts against `counts`.
+        inputs: Covariates, with the leading axes of `counts` and then features.
+        real_valued: Accept any finite value, such as a calcium trace. Count models refuse these.
+        unit_ids: A name for each column. By default, its position.
+        unit_info: Named columns with one row for each unit.
+        trial_info: Named columns with one row for each trial.
+        start_times: When each trial's first bin starts, in seconds. By default, 0.
+    """
+    counts, given_shape, lengths = _counts_and_lengths(counts, lengths)
+    num_trials, num_bins, num_neurons = counts.shape
+    in_trial = array_module(lengths).arange(num_bins)[None, :, None] < lengths[:, None, None]
+
+    mask = np.ones((1, 1, 1), bool)
+    if observed is not None:
+        mask = _as_mask(_against_counts("observed", observed, given_shape, lengths))
+    if not is_traced(counts) and counts.dtype.kind == "f" and np.isnan(counts.min()):
+        mask = mask & ~np.isnan(counts)
+    if exposure is not None:
+        exposure = _against_counts("exposure", exposure, given_shape, lengths)
+    counts = _zero_filled(counts, mask, in_trial)
+    if not is_traced(counts):
+        _check_counts(counts, real_valued)
+    if exposure is not None:
+        exposure, mask = _checked_exposure(exposure, counts, mask, in_trial)
+
+    ragged = is_traced(lengths) or (lengths < num_bins).any()
+    starts = np.zeros(num_trials) if start_times is None else np.asarray(start_times, float)
+    ids = np.arange(num_neurons) if unit_ids is None else unit_ids
+    data = Trials(
+        counts=as_float(counts),
+        inputs=None,
+        mask=_compact_mask(mask, in_trial, counts.shape),
+        ragged_lengths=to_device(lengths, np.int32) if ragged else None,
+        partial_exposure=None if exposure is None else as_float(exposure),
+        bin_width=checked_bin_width(bin_width),
+        real_valued=bool(real_valued),
+        labels=Labels(
+            as_column("unit_ids", ids, num_neurons),
+            as_table("unit_info", unit_info, num_neurons),
+            as_table("trial_info", trial_info, num_trials),
+            as_column("start_times", np.atleast_1d(starts), num_trials),
+        ),
+    )
+    return data if inputs is None else data.with_inputs(inputs)
+
+
+def _three_axes(values: Any) -> Any:
+    return {1: lambda a: a[None, :, None], 2: lambda a: a[None], 3: lambda a: a}[values.ndim](
+        values
+    )
+
+
+def _counts_and_lengths(counts: Any, lengths: Any) -> tuple[Any, tuple[int, ...], Any]:
+    """Counts with three axes, the shape that the user gave them, and each trial's length."""
+    available = None
+    if is_list_of_trials(counts):
+        counts, available = stack_trials("counts", counts)
+    counts = as_array("counts", counts)
+    given_shape = counts.shape
+    if counts.size == 0:
+        raise ValueError(
+            f"counts is empty, with shape {given_shape}: it has no trials, no bins or no neurons. "
+            "Give at least one of each."
+        )
+    if counts.ndim not in (1, 2, 3):
+        raise ValueError(
+            f"counts has shape {given_shape}. Give (time,), (time, neuron) or (trial, time, neuron)."
+        )
+    counts = _three_axes(counts)
+    num_trials, num_bins, num_neurons = counts.shape
+    if len(given_shape) == 2 and num_neurons > max(5 * num_bins, 50):
+        warnings.warn(
+            f"counts has {num_neurons} neurons and only {num_bins} bins, so it looks transposed. "
+            "Time comes first: pass counts.T. If the shape is right, pass counts[None].",
+            stacklevel=3,
+        )
+    if available is None:
+        available = np.full(num_trials, num_bins)
+    if lengths is None:
+        return counts, given_shape, available
+
+    lengths = as_array("lengths", lengths).reshape(-1)
+    if len(lengths) != num_trials:
+        raise ValueError(f"lengths has {len(lengths)} entries, but counts has {num_trials} trials.")
+    if not is_traced(lengths):
+        valid = (lengths >= 0) & (lengths <= available) & (lengths == np.floor(lengths))
+        mend = "Give a whole number of bins, no more than counts has in that trial."
+        refuse_entries("lengths", lengths, ~valid, mend, ("trial",))
+        if not lengths.any():
+            raise ValueError("lengths is 0 in every trial. At least one trial needs a bin.")
+    return counts, given_shape, lengths.astype(np.int32)
+
+
+def _against_counts(name: str, values: Any, given_shape: tuple[int, ...], lengths: Any) -> Any:
+    """Give `values` three axes that broadcast against the counts, without expanding any."""
+    if len(given_shape) == 3 and is_list_of_trials(values):
+        values = stack_like(name, values, lengths, given_shape[1], masked_as=0)
+    values = as_array(name, values, masked_as=0)
+    padded = (1,) * (len(given_shape) - values.ndim) + values.shape
+    if len(padded) != len(given_shape) or any(
+        size not in (1, full) for size, full in zip(padded, given_shape, strict=True)
+    ):
+        raise ValueError(
+            f"{name} has shape {values.shape}, which does not broadcast against counts of shape "
+            f"{given_shape}. For one value in each bin, add a last axis: {name}[..., None]."
+        )
+    return _three_axes(values.reshape(padded))
+
+
+def _as_mask(observed: Any) -> Any:
+    if observed.dtype != bool and not is_traced(observed):
+        mend = "Give True or False; a partly observed bin belongs in exposure=."
+        refuse_entries("observed", observed, (observed != 0) & (observed != 1), mend)
+    return observed.astype(bool, copy=False)
+
+
+def _zero_filled(counts: Any, mask: Any, in_trial: Any) -> Any:
+    """Erase hidden values now: masking a NaN later would still leave a NaN gradient."""
+    for keep in (mask, in_trial):
+        if is_traced(keep) or not keep.all():
+            counts = array_module(counts, keep).where(keep, counts, counts.dtype.type(0))
+    return counts
+
+
+def _check_counts(counts: np.ndarray, real_valued: bool) -> None:
+    if counts.dtype.kind == "f":
+        refuse_entries("counts", counts, np.isinf(counts), "Use NaN for a missing entry.")
+    if real_valued:
+        return
+    mend = "Spike counts are whole and not negative. For other signals, pass real_valued=True."
+    if counts.min() < 0:
+        refuse_entries("counts", counts, counts < 0, mend)
+    if counts.dtype.kind == "f":
+        refuse_entries("counts", counts, counts != np.floor(counts), mend)
+
+
+def _checked_exposure(exposure: Any, counts: Any, mask: Any, in_trial: Any) -> tuple[Any, Any]:
+    """Exposure in its compact form, or None if it is all 1, and the mask with its zeros added."""
+    xp = array_module(exposure, mask, in_trial)
+    needed = mask & in_trial
+    if exposure.shape[-1] == 1:
+        needed = needed.any(-1, keepdims=True)
+    exposure = xp.where(needed, exposure, 1)
+    if xp is not np:
+        return exposure, mask
+
+    mend = "Give the observed fraction of the bin, from 0 to 1."
+    refuse_entries("exposure", exposure, ~np.isfinite(exposure) | (exposure < 0), mend)
+    if not exposure.all():
+        if not is_traced(counts):
+            mend = "Its exposure is 0, so it can hold no spike. To hide it, use observed=."
+            refuse_entries("counts", counts, (exposure == 0) & (counts != 0), mend)
+        mask = mask & (exposure > 0)
+        needed = needed & (exposure > 0)
+        exposure = np.where(needed, exposure, 1)
+    if (exposure == 1).all():
+        return None, mask
+    shared = exposure.min(-1, keepdims=True, where=needed, initial=exposure.max())
+    return (shared if (exposure == shared).all(where=needed) else exposure), mask
+
+
+def _compact_mask(mask: Any, in_trial: Any, shape: tuple[int, ...]) -> Any:
+    """The cheapest of the three kinds of mask: none, whole neurons, or per entry."""
+    if not is_traced(mask):
+        relevant = np.ones((1, 1, 1), bool) if is_traced(in_trial) else in_trial
+        if mask.shape[:2] != (1, 1):
+            always = (mask | ~relevant).all((0, 1), keepdims=True)
+            if (always == (mask & relevant).any((0, 1), keepdims=True)).all():
+                mask = always
+        if mask.all():
+            return None
+    xp = array_module(mask, in_trial)
+    if mask.shape[:2] == (1, 1):
+        return to_device(array_module(mask).broadcast_to(mask[0, 0], shape[2:]), bool)
+    return to_device(xp.broadcast_to(mask & in_trial, shape), bool)

@@ -1,0 +1,63 @@
+"""Host-side checks whose messages name the argument, the place and the mend."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+ENTRY_AXES = ("trial", "bin", "neuron")
+
+
+def refuse_entries(
+    name: str,
+    values: np.ndarray,
+    bad: Bool[np.ndarray, "..."],
+    mend: str,
+    axes: tuple[str, ...] = ENTRY_AXES,
+) -> None:
+    """Raise if any entry is bad, naming the first."""
+    if not bad.any():
+        return
+    index = np.unravel_index(bad.argmax(), bad.shape)
+    place = ", ".join(f"{axis} {position}" for axis, position in zip(axes, index, strict=True))
+    others = np.count_nonzero(bad) - 1
+    more = f" (and at {others} more)" if others else ""
+    value = np.broadcast_to(values, bad.shape)[index]
+    raise ValueError(f"{name} is {value} at {place}{more}. {mend}")
+
+
+def checked_bin_width(bin_width: float) -> float:
+    """The bin width as a Python float, so that it can be static."""
+    # A float32 0.02 must equal 0.02, not 0.019999999552965164, or the two would not match.
+    width = float(str(np.asarray(bin_width)[()]))
+    if not (math.isfinite(width) and width > 0):
+        raise ValueError(f"bin_width must be a positive number of seconds, but is {bin_width}.")
+    return width
+
+
+def positions_of(name: str, selection: Any, num_neurons: int) -> Int[np.ndarray, " selected"]:
+    """Column positions from positions, a slice or a boolean mask. They must be distinct."""
+    if isinstance(selection, slice):
+        selection = np.arange(num_neurons)[selection]
+    positions = np.atleast_1d(np.asarray(selection))
+    if positions.dtype == bool:
+        if positions.shape != (num_neurons,):
+            raise ValueError(
+                f"{name} is a mask of shape {positions.shape}, but there are {num_neurons} neurons."
+            )
+        positions = np.flatnonzero(positions)
+    if positions.size == 0:
+        raise ValueError(f"{name} selects no neurons. Give at least one column position.")
+    mend = "Give column positions or a boolean mask, such as np.isin(data.unit_ids, ids)."
+    if positions.ndim != 1 or positions.dtype.kind not in "iu":
+        raise ValueError(f"{name} is not a list of whole numbers. {mend}")
+    outside = positions[(positions < 0) | (positions >= num_neurons)]
+    if outside.size:
+        raise ValueError(
+            f"{name} has {outside[0]}, which is out of range for {num_neurons} neurons. {mend}"
+        )
+    values, repeats = np.unique(positions, return_counts=True)
+    if (repeats > 1).any():
+        raise ValueError(f"{name} has {values[repeats > 1][0]} repeated. List each neuron once.")
+    return positions

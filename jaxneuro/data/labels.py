@@ -1,0 +1,51 @@
+"""Names and metadata of units and trials, which stay on the host."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int, Shaped
+
+Table = dict[str, np.ndarray]
+"""Named columns of one length. `pandas.DataFrame(table)` shows one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """What each column and each trial of a `Trials` is."""
+
+    unit_ids: Shaped[np.ndarray, " neuron"]
+    unit_info: Table
+    trial_info: Table
+    start_times: Float[np.ndarray, " trial"]
+
+    def take_units(self, positions: Int[np.ndarray, " kept"]) -> "Labels":
+        return replace(
+            self, unit_ids=self.unit_ids[positions], unit_info=take_rows(self.unit_info, positions)
+        )
+
+    def take_trials(self, positions: Int[np.ndarray, " kept"]) -> "Labels":
+        return replace(
+            self,
+            trial_info=take_rows(self.trial_info, positions),
+            start_times=self.start_times[positions],
+        )
+
+
+def take_rows(table: Table, positions: np.ndarray) -> Table:
+    return {name: column[positions] for name, column in table.items()}
+
+
+def as_column(name: str, values: Any, num_rows: int) -> np.ndarray:
+    """A copy of `values`, checked to hold one entry for each row."""
+    column = np.array(values)
+    if column.shape[:1] != (num_rows,):
+        raise ValueError(f"{name} needs {num_rows} entries, but has shape {column.shape}.")
+    return column
+
+
+def as_table(name: str, columns: Mapping[str, Any] | None, num_rows: int) -> Table:
+    """A table from a dict of columns or a data frame."""
+    items = () if columns is None else columns.items()
+    return {key: as_column(f"{name}[{key!r}]", values, num_rows) for key, values in items}

@@ -1,0 +1,77 @@
+"""Small tools for code that runs both on the host and under JAX's transformations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Tree = TypeVar("Tree")
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a tracer, whose value the host cannot read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def array_module(*trees: Any) -> Any:
+    """NumPy for concrete values, which spares a compilation per operation; otherwise JAX."""
+    return jnp if is_traced(*trees) else np
+
+
+def float_dtype() -> np.dtype:
+    """The precision that the user configured: float32 unless JAX's x64 mode is on."""
+    return jax.dtypes.canonicalize_dtype(float)
+
+
+def to_device(values: Any, dtype: Any) -> Array:
+    """A JAX array of this type that shares no memory with the caller's mutable one."""
+    if is_traced(values) or (isinstance(values, jax.Array) and values.dtype == dtype):
+        return jnp.asarray(values, dtype)
+    return jax.device_put(np.array(values, dtype, order="C"))
+
+
+def as_float(values: ArrayLike | Any) -> Float[Array, "..."]:
+    """A JAX array in the configured precision."""
+    return to_device(values, float_dtype())
+
+
+def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keep matrix products out of TF32 on GPUs and bfloat16 on TPUs."""
+
+    @functools.wraps(function)
+    def pinned(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return pinned
+
+
+def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Compile at full precision, tracing arrays and holding all other arguments static."""
+    return eqx.filter_jit(full_precision(function))
+
+
+def select(condition: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) -> Tree:
+    """`jnp.where` over two pytrees of one structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+@jax.custom_batching.custom_vmap
+def in_any_lane(condition: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Whether the condition holds in any lane of the enclosing `vmap`s.
+
+    The result is not batched, so a `lax.cond` on it still runs only one branch.
+    """
+    return condition
+
+
+@in_any_lane.def_vmap
+def _reduce_lanes(size: int, batched: Any, condition: Array) -> tuple[Array, bool]:
+    return in_any_lane(condition.any()), False
