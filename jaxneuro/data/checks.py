@@ -1,6 +1,8 @@
 """Host-side checks whose messages name the argument, the place and the mend."""
 
+import inspect
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,19 @@ def refuse_entries(
     more = f" (and at {others} more)" if others else ""
     value = np.broadcast_to(values, bad.shape)[index]
     raise ValueError(f"{name} is {value} at {place}{more}. {mend}")
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's code that called into the library."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("jaxneuro."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def listed(values: Any, limit: int = 10) -> str:
+    """The first few values, for a message."""
+    return ", ".join(map(str, values[:limit])) + (", ..." if len(values) > limit else "")
 
 
 def checked_bin_width(bin_width: float) -> float:
