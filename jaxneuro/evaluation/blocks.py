@@ -1,0 +1,74 @@
+"""Make new trials out of stretches of old ones."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.numerics.tracing import array_module, is_traced, to_device
+
+
+def known_lengths(data: Trials) -> Int[np.ndarray, " trial"]:
+    """Each trial's length, or the most that it can be where lengths are traced."""
+    if data.ragged_lengths is None or is_traced(data.ragged_lengths):
+        return np.full(data.num_trials, data.num_bins)
+    return np.asarray(data.ragged_lengths, np.int64)
+
+
+def cut_into_blocks(data: Trials, num_blocks: Int[np.ndarray, " trial"]) -> Trials:
+    """Cut each trial into this many blocks, equal to within a bin. Each block is a new trial."""
+    edges = [
+        np.arange(number + 1) * length // max(number, 1)
+        for length, number in zip(known_lengths(data), num_blocks, strict=True)
+    ]
+    sources = np.repeat(np.arange(data.num_trials), num_blocks)
+    starts = np.concatenate([edge[:-1] for edge in edges])
+    lengths = np.concatenate([np.diff(edge) for edge in edges])
+    blocks = _stretches(data, sources, starts, lengths, lengths.max())
+    if lengths.min() == lengths.max() and not is_traced(data.ragged_lengths):
+        return replace(blocks, ragged_lengths=None)
+    return blocks
+
+
+def take_padded(data: Trials, rows: Int[np.ndarray, " kept"], num_trials: int) -> Trials:
+    """These trials, then as many trials of length 0 as make up `num_trials`."""
+    spare = (0, num_trials - len(rows))
+    sources, lengths = np.pad(rows, spare, "edge"), np.pad(known_lengths(data)[rows], spare)
+    return _stretches(data, sources, np.zeros_like(sources), lengths, data.num_bins)
+
+
+def _stretches(
+    data: Trials,
+    sources: Int[np.ndarray, " stretch"],
+    starts: Int[np.ndarray, " stretch"],
+    lengths: Int[np.ndarray, " stretch"],
+    num_bins: int,
+) -> Trials:
+    """Ragged trials, each of them `lengths` bins of trial `sources` from bin `starts`."""
+    xp = array_module(data)
+    if data.ragged_lengths is not None:
+        lengths = xp.clip(xp.asarray(data.ragged_lengths)[sources] - starts, 0, lengths)
+    bins = np.minimum(starts[:, None] + np.arange(num_bins), data.num_bins - 1)
+    in_trial = np.arange(num_bins)[None, :, None] < lengths[:, None, None]
+
+    def gather(values: Any, padding: float | bool) -> Any:
+        if np.ndim(values) != 3:
+            return values
+        taken = xp.asarray(values)[sources[:, None], bins]
+        return to_device(xp.where(in_trial, taken, padding), values.dtype)
+
+    labels = data.labels
+    if labels is not None:
+        labels = labels.take_trials(sources)
+        labels = replace(labels, start_times=labels.start_times + starts * data.bin_width)
+    return replace(
+        data,
+        counts=gather(data.counts, 0),
+        inputs=gather(data.inputs, 0),
+        mask=gather(data.mask, False),
+        ragged_lengths=to_device(lengths, np.int32),
+        partial_exposure=gather(data.partial_exposure, 1),
+        labels=labels,
+    )
