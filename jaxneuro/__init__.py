@@ -6,14 +6,46 @@ from jaxneuro.data.readers import read_spikes
 from jaxneuro.data.spikes import Spikes
 from jaxneuro.data.trains import spikes
 from jaxneuro.data.trials import Trials
+from jaxneuro.evaluation.comparison import Comparison, compare
+from jaxneuro.evaluation.cross_validation import CrossValidation, cross_validate
+from jaxneuro.evaluation.held_out import co_smoothing
 from jaxneuro.evaluation.scores import bits_per_spike
 from jaxneuro.evaluation.splits import folds, split
+from jaxneuro.fitting.driver import fit
+from jaxneuro.fitting.restarts import best, fit_restarts
+from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
+from jaxneuro.models.gamma_poisson import GammaPoisson, GammaPoissonParams
+from jaxneuro.models.protocol import Info, Model, Params, State
+from jaxneuro.models.states.hmm import HMMParams, PoissonHMM
+from jaxneuro.models.states.mixture import MixtureParams, PoissonMixture
 
 __all__ = [
+    "Comparison",
+    "ConvergenceWarning",
+    "CrossValidation",
+    "Fit",
+    "FitError",
+    "GammaPoisson",
+    "GammaPoissonParams",
+    "HMMParams",
+    "Info",
+    "MixtureParams",
+    "Model",
+    "Params",
+    "PoissonHMM",
+    "PoissonMixture",
     "Spikes",
+    "State",
+    "Status",
     "Trials",
+    "best",
     "bits_per_spike",
+    "co_smoothing",
+    "compare",
+    "cross_validate",
     "datasets",
+    "fit",
+    "fit_restarts",
     "folds",
     "read_spikes",
     "spikes",

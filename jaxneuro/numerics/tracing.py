@@ -42,6 +42,10 @@ def as_float(values: ArrayLike | Any) -> Float[Array, "..."]:
     return to_device(values, float_dtype())
 
 
+def as_float_or_none(values: Any) -> Float[Array, "..."] | None:
+    return None if values is None else as_float(values)
+
+
 def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Keep matrix products out of TF32 on GPUs and bfloat16 on TPUs."""
 

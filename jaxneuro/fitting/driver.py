@@ -1,0 +1,112 @@
+"""`jn.fit`: one driver for every model, eager or under any transformation."""
+
+import numbers
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.fitting.duplicates import warn_of_duplicates
+from jaxneuro.fitting.gradients import differentiable_fit
+from jaxneuro.fitting.interactive import run_interactively
+from jaxneuro.fitting.loop import Problem
+from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
+from jaxneuro.models.protocol import Model, check_at_least
+from jaxneuro.numerics.tracing import as_float, float_dtype, is_traced
+
+# Implicit gradients are only as accurate as the fit, and float64 is what users check them in.
+_FLOAT64_TOL_FACTOR = 1e-5
+
+
+def fit(
+    model: Model,
+    data: Trials,
+    *,
+    key: PRNGKeyArray | None = None,
+    init: Any = None,
+    max_steps: int | None = None,
+    tol: float | None = None,
+    unroll: bool = False,
+    accelerate: bool = True,
+    progress: bool | None = None,
+) -> Fit:
+    """Fit a model to data. Works as it stands under `jax.jit`, `jax.vmap` and `jax.grad`.
+
+    Outside any transformation a failed fit raises `FitError` and an unconverged one warns; Ctrl-C
+    returns the state so far. Inside one nothing raises, so read `fit.status`.
+
+    Args:
+        model: Any `jn.Model`.
+        data: The training data.
+        key: Chooses the starting point. By default, a fixed one.
+        init: A `Fit` or parameters to start from instead.
+        max_steps: The most steps to take. By default, the model's `default_max_steps`.
+        tol: Stop when the estimated remaining gain, in nats per observed entry, is below this.
+            0 means "to rounding". By default, the model's `default_tol`, or 1e-5 of it in float64.
+        unroll: Differentiate the steps taken, rather than the fixed point that they reached.
+        accelerate: Extrapolate between steps where the model allows. False gives plain EM.
+        progress: Show a progress bar. By default, for long fits on a terminal or in a notebook.
+    """
+    problem = pose(model, data, init, max_steps, tol, accelerate)
+    key = as_key(key)
+    if is_transformed(problem, key):
+        return differentiable_fit(problem, key, unroll)
+    result = run_interactively(problem, key, progress)
+    status = Status(int(result.status))
+    if status >= Status.NON_FINITE:
+        raise FitError(result)
+    if status != Status.CONVERGED:
+        warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
+    return result
+
+
+def pose(
+    model: Model, data: Trials, init: Any, max_steps: Any, tol: Any, accelerate: bool
+) -> Problem:
+    """Check the arguments of a fit, and fill in the model's defaults."""
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a model, such as jn.PoissonHMM(4), but is {model!r}.")
+    init = init.params if isinstance(init, Fit) else init
+    model.check(data, init)
+    max_steps = model.default_max_steps if max_steps is None else max_steps
+    if not isinstance(max_steps, numbers.Integral) or max_steps < 0:
+        raise ValueError(f"max_steps must be a whole number of at least 0, but is {max_steps!r}.")
+    if tol is None:
+        tol = model.default_tol * (_FLOAT64_TOL_FACTOR if float_dtype() == np.float64 else 1)
+    check_at_least("tol", tol, 0)
+    if not is_transformed(data):
+        if data.mask is not None and not np.asarray(data.mask).any():
+            raise ValueError("data has no observed entry, so there is nothing to fit.")
+        warn_of_duplicates(data)
+    # Arrays made before a switch of precision would change type inside the loop.
+    model, data, init = jax.tree.map(_in_precision, (model, data, init))
+    return Problem(model, data, init, as_float(tol), int(max_steps), accelerate)
+
+
+def as_key(key: PRNGKeyArray | None) -> PRNGKeyArray:
+    """One typed key, from a typed key, a raw one or None."""
+    if key is None:
+        return jax.random.key(0)
+    if getattr(key, "dtype", None) == np.uint32:
+        key = jax.random.wrap_key_data(key)
+    if not isinstance(key, jax.Array) or key.ndim or eqx.is_inexact_array(key):
+        raise TypeError(f"key must be one key, such as jax.random.key(0), but is {key!r}.")
+    return key
+
+
+def is_transformed(*trees: Any) -> bool:
+    """Whether a transformation is under way. Under `jit`, closed-over arrays do not show it."""
+    return is_traced(trees, _probe())
+
+
+@jax.jit
+def _probe() -> bool:
+    return True
+
+
+def _in_precision(leaf: Any) -> Any:
+    return as_float(leaf) if eqx.is_inexact_array(leaf) and leaf.dtype != float_dtype() else leaf

@@ -1,0 +1,147 @@
+"""The body of every fit. Eager, traced and unrolled fits all repeat `take_step`."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.fitting.acceleration import Extrapolation, extrapolate, start_extrapolation
+from jaxneuro.fitting.result import Fit, Status
+from jaxneuro.fitting.stopping import Monitor, observe, start_monitor
+from jaxneuro.models.protocol import Model, State
+from jaxneuro.numerics.tracing import in_any_lane, select
+
+
+class Problem(eqx.Module):
+    """Everything that defines a fit, but for its key."""
+
+    model: Model
+    data: Trials
+    init: Any
+    tol: Float[Array, ""]
+    max_steps: int = eqx.field(static=True)
+    accelerate: bool = eqx.field(static=True)
+
+
+class Constants(NamedTuple):
+    """What no step changes. Outside the loop's carry, restarts share it."""
+
+    cache: Any
+    num_observed: Float[Array, ""]
+
+
+class Search(NamedTuple):
+    """A fit under way. `kept` is the last good state; `objective` and `trace` are its own."""
+
+    candidate: State
+    kept: State
+    objective: Float[Array, ""]
+    trace: Float[Array, " max_steps+1"]
+    num_tried: Int[Array, ""]
+    status: Int[Array, ""]
+    monitor: Monitor
+    extrapolation: Extrapolation | None
+
+
+def essence(state: State) -> State:
+    """The part of a state that its fixed point determines."""
+    return State(state.params, state.posterior)
+
+
+def begin(problem: Problem, key: PRNGKeyArray) -> tuple[Search, Constants]:
+    model, data = problem.model, problem.data
+    state = model.init(data, key=key) if problem.init is None else model.resume(problem.init, data)
+    candidate = replace(state, cache=None)
+    search = Search(
+        candidate=candidate,
+        kept=essence(state),
+        objective=jnp.array(jnp.nan, float),
+        trace=jnp.zeros(problem.max_steps + 1),
+        num_tried=jnp.array(0, jnp.int32),
+        status=jnp.array(Status.RUNNING, jnp.int32),
+        monitor=start_monitor(),
+        extrapolation=start_extrapolation(model, candidate) if problem.accelerate else None,
+    )
+    return search, Constants(state.cache, data.num_observed)
+
+
+def take_step(problem: Problem, constants: Constants, search: Search) -> Search:
+    """Evaluate the candidate, keep it if it is good, and propose the next."""
+    model, tried, extrapolation = problem.model, search.candidate, search.extrapolation
+    tolerance = problem.tol * constants.num_observed
+    stepped, info = model.advance(replace(tried, cache=constants.cache), problem.data, tolerance)
+    stepped = replace(stepped, cache=None)
+
+    magnitude = jnp.maximum(jnp.abs(info.objective), constants.num_observed)
+    rounding = jnp.finfo(magnitude.dtype).eps * magnitude
+    jumped = jnp.array(False) if extrapolation is None else extrapolation.jumped
+    accepted = jnp.isfinite(info.objective)
+    accepted &= ~jumped | (info.objective >= search.objective - rounding)
+    objective = jnp.where(accepted, info.objective, search.objective)
+
+    consecutive = ~jumped if extrapolation is None else ~jumped & (extrapolation.phase != 0)
+    evidence = (search.monitor, tried, stepped, info, consecutive, tolerance, rounding)
+    monitor, status = observe(*jax.lax.stop_gradient(evidence))
+    first = search.num_tried == 0
+    status = jnp.where(first | ~accepted, Status.RUNNING, status)
+    exhausted = (status == Status.RUNNING) & (search.num_tried == problem.max_steps)
+    status = jnp.where(exhausted, Status.MAX_STEPS, status)
+    failure = jnp.where(first, Status.INVALID_START, Status.NON_FINITE)
+    status = jnp.where(accepted | jumped, status, failure)
+
+    candidate = stepped
+    if extrapolation is not None:
+        extrapolation, candidate = extrapolate(model, extrapolation, tried, stepped, accepted)
+    return Search(
+        candidate=candidate,
+        kept=select(accepted, essence(tried), search.kept),
+        objective=objective,
+        trace=search.trace.at[search.num_tried].set(objective),
+        num_tried=search.num_tried + 1,
+        status=status.astype(jnp.int32),
+        monitor=select(accepted, monitor, search.monitor),
+        extrapolation=extrapolation,
+    )
+
+
+def run_until(problem: Problem, constants: Constants, search: Search, num_tried: Any) -> Search:
+    """Step until the fit ends, or until it has tried this many states."""
+    return jax.lax.while_loop(
+        lambda search: (search.status == Status.RUNNING) & (search.num_tried < num_tried),
+        lambda search: take_step(problem, constants, search),
+        search,
+    )
+
+
+def run_unrolled(problem: Problem, constants: Constants, search: Search) -> Search:
+    """The same steps as a differentiable scan. Two levels of checkpoints store 2√steps states."""
+    length = math.isqrt(problem.max_steps) + 1
+
+    def repeated(body: Any) -> Any:
+        @jax.checkpoint
+        def while_running(search: Search, _: None) -> tuple[Search, None]:
+            running = search.status == Status.RUNNING
+            following = jax.lax.cond(in_any_lane(running), body, lambda search: search, search)
+            return select(running, following, search), None
+
+        return lambda search: jax.lax.scan(while_running, search, length=length)[0]
+
+    return repeated(repeated(lambda search: take_step(problem, constants, search)))(search)
+
+
+def finish(problem: Problem, search: Search) -> Fit:
+    """The result so far. A search that is still running counts as interrupted."""
+    params = problem.model.finalize(search.kept, problem.data)
+    arrays = jax.tree.leaves(eqx.filter(params, eqx.is_inexact_array))
+    finite = jnp.array([jnp.isfinite(array).all() for array in arrays]).all()
+    status = jnp.where(search.status == Status.RUNNING, Status.INTERRUPTED, search.status)
+    status = jnp.where(finite, status, jnp.maximum(status, Status.NON_FINITE))
+    tried = jnp.arange(len(search.trace)) < search.num_tried
+    trace = jnp.where(tried, search.trace, search.objective)
+    num_steps = jnp.maximum(search.num_tried - 1, 0)
+    return Fit(params, search.objective, trace, num_steps, status.astype(jnp.int32))

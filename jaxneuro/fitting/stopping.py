@@ -1,0 +1,86 @@
+"""When to stop a fixed-point iteration that reports only what each step gains.
+
+Near its end such an iteration shrinks its error by some factor ρ a step, and its gain by ρ². The
+gain that remains is then at most gain / (1 − ρ). Differences of the objective would be lost in
+rounding long before that is small, so they are used only to notice that all progress has ended.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxneuro.fitting.result import Status
+from jaxneuro.models.protocol import Info, State
+
+_PATIENCE = 30
+_LEAST_SLOWNESS = 10.0  # A slow direction can hide behind fast ones.
+_FORGETTING = 0.95
+
+
+class Monitor(NamedTuple):
+    """What the stopping rule remembers. Progress is the gain, or else the squared step."""
+
+    objective: Float[Array, ""]
+    progress: Float[Array, ""]
+    nats_per_progress: Float[Array, ""]
+    slowness: Float[Array, ""]
+    best_objective: Float[Array, ""]
+    least_progress: Float[Array, ""]
+    idle_steps: Int[Array, ""]
+
+
+def start_monitor() -> Monitor:
+    inf = jnp.array(jnp.inf, float)
+    return Monitor(-inf, inf, inf, jnp.array(0.0, float), -inf, inf, jnp.array(0, jnp.int32))
+
+
+def observe(
+    monitor: Monitor,
+    before: State,
+    after: State,
+    info: Info,
+    consecutive: Bool[Array, ""],
+    tolerance: Float[Array, ""],
+    rounding: Float[Array, ""],
+) -> tuple[Monitor, Int[Array, ""]]:
+    """Take note of one step, and give the status of the state that it started from.
+
+    `consecutive` is whether that state came from the previous step, not from an extrapolation.
+    """
+    if info.remaining is not None:
+        return monitor, jnp.where(info.remaining <= tolerance, Status.CONVERGED, Status.RUNNING)
+
+    if info.gain is not None:
+        progress, nats_per_progress = info.gain, jnp.ones_like(info.gain)
+        settled = info.gain <= rounding
+    else:
+        old, new = ravel_pytree(before.params)[0], ravel_pytree(after.params)[0]
+        progress = ((new - old) ** 2).sum()
+        rise = info.objective - monitor.objective
+        resolved = consecutive & jnp.isfinite(rise) & (rise > 10 * rounding)
+        nats_per_progress = jnp.where(resolved, rise / monitor.progress, monitor.nats_per_progress)
+        settled = progress <= jnp.finfo(old.dtype).eps * (old**2).sum()
+
+    shrinking = consecutive & (progress < monitor.progress) & jnp.isfinite(monitor.progress)
+    current = jnp.where(shrinking, 1 / (1 - jnp.sqrt(progress / monitor.progress)), 0)
+    slowness = jnp.maximum(jnp.minimum(current, 1e6), _FORGETTING * monitor.slowness)
+    remaining = progress * nats_per_progress * jnp.maximum(slowness, _LEAST_SLOWNESS)
+
+    rose = info.objective > monitor.best_objective + rounding
+    slowed = progress < 0.9 * monitor.least_progress
+    idle_steps = jnp.where(rose | slowed, 0, monitor.idle_steps + 1)
+    idle = idle_steps >= _PATIENCE
+    converged = (progress == 0) | (shrinking & (remaining <= tolerance)) | (idle & settled)
+    monitor = Monitor(
+        info.objective,
+        progress,
+        nats_per_progress,
+        slowness,
+        jnp.where(rose, info.objective, monitor.best_objective),
+        jnp.where(rose | slowed, progress, monitor.least_progress),
+        idle_steps,
+    )
+    otherwise = jnp.where(idle, Status.STALLED, Status.RUNNING)
+    return monitor, jnp.where(converged, Status.CONVERGED, otherwise)

@@ -1,0 +1,163 @@
+"""A constant rate for each neuron, under its conjugate prior.
+
+rate ~ Ga(concentration, rate)
+count ~ Poisson(rate × observed seconds in the bin)
+rate | counts ~ Ga(concentration + spikes, rate + observed seconds)
+"""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.models.distributions import distributions
+from jaxneuro.models.protocol import (
+    Info,
+    Model,
+    Params,
+    State,
+    check_at_least,
+    check_broadcasts,
+    checked,
+    sample_counts,
+)
+from jaxneuro.numerics.densities import (
+    gamma_log_density,
+    poisson_log_pmf,
+    positive,
+    safe_divide,
+    update_gain,
+)
+from jaxneuro.numerics.tracing import as_float, is_traced
+
+# A tenth of a spike in a hundredth of a second: negligible, yet a silent unit's rate is positive.
+DEFAULT_CONCENTRATION = 1.1
+DEFAULT_RATE = 0.01
+
+
+class GammaPoissonParams(Params):
+    """`rates` are in spikes per second."""
+
+    rates: Float[Array, " neuron"] = eqx.field(converter=as_float)
+
+    @property
+    def num_neurons(self) -> int:
+        return self.rates.shape[-1]
+
+
+class GammaPoisson(Model):
+    """Independent Poisson neurons with constant rates. The fit is the posterior mode.
+
+    Args:
+        concentration: The prior's shape: one number, or one for each neuron.
+        rate: The prior's rate, in seconds. `concentration=1, rate=0` gives maximum likelihood.
+    """
+
+    concentration: Float[Array, "*#neuron"] = eqx.field(
+        converter=as_float, default=DEFAULT_CONCENTRATION
+    )
+    rate: Float[Array, "*#neuron"] = eqx.field(converter=as_float, default=DEFAULT_RATE)
+
+    default_max_steps: ClassVar[int] = 5
+
+    def __check_init__(self) -> None:
+        check_at_least("concentration", self.concentration, 0, strictly=True)
+        check_at_least("rate", self.rate, 0)
+
+    def check(self, data: Trials, params: Any = None) -> None:
+        super().check(data, params)
+        check_broadcasts("concentration", self.concentration, (data.num_neurons,), "(neuron,)")
+        check_broadcasts("rate", self.rate, (data.num_neurons,), "(neuron,)")
+
+    @checked
+    def init(self, data: Trials, *, key: PRNGKeyArray | None = None) -> State:
+        concentration, rate = self._update_prior(data)
+        mode = safe_divide(jnp.maximum(concentration - 1, 0), rate, 0)
+        return State(GammaPoissonParams(mode, bin_width=data.bin_width))
+
+    @checked
+    def step(self, state: State, data: Trials) -> tuple[State, Info]:
+        solved = self.init(data)
+        gain = update_gain(state.params.rates, solved.params.rates, self._update_prior(data)[1])
+        return solved, Info(self.log_joint(state.params, None, data), remaining=gain)
+
+    @checked
+    def log_likelihood(self, params: GammaPoissonParams, data: Trials) -> Float[Array, ""]:
+        """log p(data | params)."""
+        return constant_log_likelihood(params.rates, data)
+
+    @checked
+    def log_joint(self, params: GammaPoissonParams, latents: None, data: Trials) -> Array:
+        log_prior = gamma_log_density(params.rates, self.concentration, self.rate).sum()
+        return self.log_likelihood(params, data) + log_prior
+
+    def infer(
+        self, params: GammaPoissonParams, data: Trials, *, key: PRNGKeyArray | None = None
+    ) -> Any:
+        """The same as `posterior(data)`."""
+        self.check(data, params)
+        return self.posterior(data)
+
+    @checked
+    def predict(
+        self, params: GammaPoissonParams, data: Trials, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "trial time neuron"]:
+        return jnp.broadcast_to(positive(params.rates * data.bin_width), data.shape)
+
+    @checked
+    def sample(
+        self, params: GammaPoissonParams, *, key: PRNGKeyArray, like: Trials
+    ) -> tuple[None, Trials]:
+        return None, sample_counts(key, self.predict(params, like), like)
+
+    def posterior(self, data: Trials) -> Any:
+        """The posterior over the rates in spikes per second, as a `tfd.Gamma`."""
+        return distributions().Gamma(*self._update_prior(data))
+
+    def credible_interval(
+        self, data: Trials, level: float = 0.95
+    ) -> tuple[Float[Array, " neuron"], Float[Array, " neuron"]]:
+        """The lower and upper ends of each rate's equal-tailed posterior interval."""
+        if not is_traced(level) and not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95, but is {level}.")
+        posterior = self.posterior(data)
+        return posterior.quantile((1 - level) / 2), posterior.quantile((1 + level) / 2)
+
+    def predictive(self, data: Trials) -> Any:
+        """The distribution of the count in one more bin, as a `tfd.NegativeBinomial`."""
+        concentration, rate = self._update_prior(data)
+        return distributions().NegativeBinomial(concentration, jnp.log(data.bin_width / rate))
+
+    def log_evidence(self, data: Trials) -> Float[Array, ""]:
+        """log p(data), with the rates integrated out. It needs a proper prior."""
+        if not is_traced(self.rate) and not np.all(self.rate):
+            raise ValueError("A prior with rate=0 is improper and has no evidence. Give rate > 0.")
+        return self._log_evidence(data)
+
+    @checked
+    def _log_evidence(self, data: Trials) -> Float[Array, ""]:
+        # Bayes' rule at the posterior mean avoids the closed form's cancelling log gammas.
+        concentration, rate = self._update_prior(data)
+        mean = GammaPoissonParams(concentration / rate, bin_width=data.bin_width)
+        log_posterior = jnp.log(rate) + poisson_log_pmf(concentration, concentration)
+        evidence = self.log_joint(mean, None, data) - log_posterior.sum()
+        return jnp.where((self.rate > 0).all(), evidence, jnp.nan)
+
+    @checked
+    def _update_prior(self, data: Trials) -> tuple[Array, Array]:
+        spikes, seconds = spikes_and_seconds(data)
+        return self.concentration + spikes, self.rate + seconds
+
+
+def spikes_and_seconds(data: Trials) -> tuple[Float[Array, " neuron"], Float[Array, " neuron"]]:
+    """Each neuron's total count, and the time for which it was observed."""
+    entries, neurons = data.exposure_factors()
+    return data.counts.sum((0, 1)), entries.sum((0, 1)) * neurons * data.bin_width
+
+
+def constant_log_likelihood(rates: Float[Array, " neuron"], data: Trials) -> Float[Array, ""]:
+    """The log-likelihood of constant rates. Unobserved entries, 0 in both terms, add nothing."""
+    return poisson_log_pmf(data.counts, rates[None, None] * data.bin_width * data.exposure).sum()

@@ -1,0 +1,207 @@
+"""What every model provides, and what the driver may ask of it."""
+
+import abc
+import functools
+import numbers
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar, cast
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.numerics.tracing import compiled, is_traced
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Params(eqx.Module):
+    """Parameters that remember their data's bin width and size, so that a mismatch is caught."""
+
+    bin_width: float = eqx.field(static=True, kw_only=True, default=1.0)
+
+    @property
+    @abc.abstractmethod
+    def num_neurons(self) -> int: ...
+
+
+class State(eqx.Module):
+    """Where a fit stands between steps.
+
+    Attributes:
+        params: The parameters.
+        posterior: An approximate posterior that each step refines. It is part of the fixed point.
+        optimizer: History that only speeds the search, such as curvature or momentum.
+        cache: Statistics of the data, which no step changes.
+    """
+
+    params: Any
+    posterior: Any = None
+    optimizer: Any = None
+    cache: Any = None
+
+
+class Info(eqx.Module):
+    """What a step reports about the state that it was given.
+
+    Attributes:
+        objective: What the fit maximises, in nats.
+        gain: What the step gains, computed without subtracting two totals. From successive gains
+            the driver estimates what remains. Without it, the driver watches the parameters.
+        remaining: The gain that remains, if the model knows it. This replaces the driver's
+            estimate, and so sets the stopping rule: the fit ends when it is within tolerance.
+    """
+
+    objective: Float[Array, ""]
+    gain: Float[Array, ""] | None = None
+    remaining: Float[Array, ""] | None = None
+
+
+class Model(eqx.Module):
+    """A probabilistic model. Sizes are static, hyperparameters are leaves, and methods are pure.
+
+    `init` and `step` are all that `jn.fit`, restarts and gradients need.
+    """
+
+    default_max_steps: ClassVar[int] = 2000
+    default_tol: ClassVar[float] = 1e-8
+    accepts_real_values: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def init(self, data: Trials, *, key: PRNGKeyArray) -> State:
+        """A starting state, drawn from the data. The key diversifies restarts."""
+
+    @abc.abstractmethod
+    def step(self, state: State, data: Trials) -> tuple[State, Info]:
+        """One update, and the objective of the parameters passed in."""
+
+    def log_joint(self, params: Any, latents: Any, data: Trials) -> Float[Array, ""]:
+        """log p(data, latents, params), with constants. An improper prior has none."""
+        raise NotImplementedError(f"{type(self).__name__} does not define log_joint.")
+
+    def infer(self, params: Any, data: Trials, *, key: PRNGKeyArray | None = None) -> Any:
+        """The posterior over the latents or, in a model with none, over the parameters."""
+        raise NotImplementedError(f"{type(self).__name__} does not define infer.")
+
+    def predict(
+        self, params: Any, data: Trials, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "trial time neuron"]:
+        """Expected counts in a fully exposed bin, also at unobserved entries."""
+        raise NotImplementedError(f"{type(self).__name__} does not define predict.")
+
+    def sample(self, params: Any, *, key: PRNGKeyArray, like: Trials) -> tuple[Any, Trials]:
+        """Latents and data, with the shapes, bin width, masks, exposure and inputs of `like`."""
+        raise NotImplementedError(f"{type(self).__name__} does not define sample.")
+
+    # The rest are hooks for the driver. Each has a default that suits plain EM.
+
+    def check(self, data: Trials, params: Any = None) -> None:
+        """Raise if the data or the parameters cannot go with this model. Reads shapes only."""
+        if not isinstance(data, Trials):
+            raise TypeError(
+                f"data is a {type(data).__name__}, not Trials. "
+                "Wrap counts with jn.trials(counts), or bin spike times with .bin(bin_width)."
+            )
+        if data.real_valued and not self.accepts_real_values:
+            raise ValueError(f"data is real_valued, but {type(self).__name__} models counts.")
+        if not isinstance(params, Params):
+            return
+        if params.num_neurons != data.num_neurons:
+            raise ValueError(
+                f"data has {data.num_neurons} neurons, but params has {params.num_neurons}. "
+                "Keep the columns of the fit, and mark absent neurons with observed=."
+            )
+        if params.bin_width != data.bin_width:
+            raise ValueError(
+                f"data has bin_width {data.bin_width}, but params has {params.bin_width}. "
+                "Bin the data at the bin width of the fit, or fit again."
+            )
+
+    def resume(self, params: Any, data: Trials) -> State:
+        """The state from which to continue with these parameters."""
+        return State(params)
+
+    def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
+        """The update that `jn.fit` repeats until `tolerance` nats remain, if it is not `step`."""
+        return self.step(state, data)
+
+    def coordinates(self, state: State) -> PyTree | None:
+        """Arrays in which the driver may extrapolate along successive steps, or None for never."""
+        return None
+
+    def at_coordinates(self, coordinates: PyTree, like: State) -> State:
+        """The inverse of `coordinates`. Any values must give a valid state."""
+        raise NotImplementedError(f"{type(self).__name__} does not define at_coordinates.")
+
+    def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:
+        """A map whose fixed point is the fit, for implicit gradients.
+
+        It is given only `state.params` and `state.posterior`: a cache would hide the data from the
+        gradient.
+        """
+        return self.step(self.resume(state.params, data), data)
+
+    def finalize(self, state: State, data: Trials) -> Any:
+        """The parameters to report, in canonical form. Differentiable, and keeps the objective."""
+        return state.params
+
+    def restart_bytes(self, data: Trials) -> int:
+        """Roughly the memory that each of many simultaneous fits needs."""
+        return 8 * data.counts.size * data.counts.dtype.itemsize
+
+
+def checked(method: Method) -> Method:
+    """Compile a model's method at full precision, and check its arguments on every call."""
+    run = compiled(method)
+    names = method.__code__.co_varnames[1 : method.__code__.co_argcount]
+
+    @functools.wraps(method)
+    def call(self: Model, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False), **kwargs)
+        data = given.get("data", given.get("like"))
+        params = given["state"].params if "state" in given else given.get("params")
+        if hasattr(params, "params"):
+            raise TypeError(f"params is a {type(params).__name__}. Pass its .params instead.")
+        self.check(cast(Trials, data), params)
+        result = run(self, *args, **kwargs)
+        if "like" in given:  # Compiling dropped the labels, which a sample shares with `like`.
+            return result[0], replace(result[1], labels=given["like"].labels)
+        return result
+
+    return cast(Method, call)
+
+
+def check_size(name: str, size: Any) -> None:
+    """Raise unless `size` is a positive whole number."""
+    if not isinstance(size, numbers.Integral) or size < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, but is {size!r}.")
+
+
+def check_at_least(name: str, values: Array, lowest: float, *, strictly: bool = False) -> None:
+    """Raise if a concrete hyperparameter is too low or not finite."""
+    if is_traced(values):
+        return
+    host = np.asarray(values)
+    valid = np.isfinite(host) & (host > lowest if strictly else host >= lowest)
+    if not valid.all():
+        bound = "above" if strictly else "at least"
+        raise ValueError(f"{name} must be finite and {bound} {lowest:g}, but is {host}.")
+
+
+def check_broadcasts(name: str, values: Array, shape: tuple[int, ...], axes: str) -> None:
+    """Raise unless a hyperparameter broadcasts to `shape`."""
+    sizes = zip(values.shape[::-1], shape[::-1], strict=False)
+    if values.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(
+            f"{name} has shape {values.shape}, which does not broadcast to {axes} = {shape}."
+        )
+
+
+def sample_counts(
+    key: PRNGKeyArray, expected: Float[Array, "#trial #time neuron"], like: Trials
+) -> Trials:
+    """Poisson counts in the trials of `like`, given the expected counts of fully exposed bins."""
+    return like.with_counts(jax.random.poisson(key, expected * like.exposure))

@@ -1,0 +1,53 @@
+"""Poisson counts given a discrete state: one matrix product each for the E-step and the M-step."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.models.gamma_poisson import constant_log_likelihood, spikes_and_seconds
+from jaxneuro.numerics.densities import positive
+
+
+class Baseline(NamedTuple):
+    """A constant-rate fit, against which states are measured.
+
+    It holds the bulk of the log-likelihood, log y! included, so that each step computes only a
+    small difference: that is cheaper, and more precise in float32.
+    """
+
+    rates: Float[Array, " neuron"]
+    log_likelihood: Float[Array, ""]
+    silent: Bool[Array, " neuron"]
+
+
+def baseline_of(data: Trials) -> Baseline:
+    spikes, seconds = jax.lax.stop_gradient(spikes_and_seconds(data))
+    rates = (spikes + 0.5) / (seconds + data.bin_width)
+    return Baseline(rates, constant_log_likelihood(rates, data), spikes == 0)
+
+
+def log_likelihood_ratios(
+    rates: Float[Array, "state neuron"], data: Trials, baseline: Baseline
+) -> Float[Array, "state trial time"]:
+    """log p(counts | state) − log p(counts | baseline) in each bin. Zero where nothing is seen."""
+    entries, neurons = data.exposure_factors()
+    reference = baseline.rates[None]
+    excess = (rates - reference) * neurons[None] * data.bin_width
+    if entries.shape[-1] == 1:
+        expected = excess.sum(-1)[:, None, None] * entries[None, ..., 0]
+    else:
+        expected = jnp.einsum("kn,btn->kbt", excess, entries)
+    return jnp.einsum("kn,btn->kbt", jnp.log(positive(rates / reference)), data.counts) - expected
+
+
+def spikes_and_seconds_by_state(
+    probabilities: Float[Array, "state trial time"], data: Trials
+) -> tuple[Float[Array, "state neuron"], Float[Array, "state neuron"]]:
+    """Each neuron's expected spikes and observed time in each state."""
+    entries, neurons = data.exposure_factors()
+    spikes = jnp.einsum("kbt,btn->kn", probabilities, data.counts)
+    bins = jnp.einsum("kbt,btn->kn", probabilities, entries)
+    return spikes, bins * neurons[None] * data.bin_width
