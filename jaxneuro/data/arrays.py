@@ -1,12 +1,11 @@
 """`jn.trials`: check arrays of counts and pack them in their most compact form."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxneuro.data.checks import checked_bin_width, refuse_entries
+from jaxneuro.data.checks import checked_bin_width, refuse_entries, warn
 from jaxneuro.data.labels import Labels, as_column, as_table
 from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like, stack_trials
 from jaxneuro.data.trials import Trials
@@ -82,9 +81,9 @@ def trials(
 
 
 def _three_axes(values: Any) -> Any:
-    return {1: lambda a: a[None, :, None], 2: lambda a: a[None], 3: lambda a: a}[values.ndim](
-        values
-    )
+    if values.ndim == 1:
+        values = values[:, None]
+    return values[None] if values.ndim == 2 else values
 
 
 def _counts_and_lengths(counts: Any, lengths: Any) -> tuple[Any, tuple[int, ...], Any]:
@@ -101,15 +100,15 @@ def _counts_and_lengths(counts: Any, lengths: Any) -> tuple[Any, tuple[int, ...]
         )
     if counts.ndim not in (1, 2, 3):
         raise ValueError(
-            f"counts has shape {given_shape}. Give (time,), (time, neuron) or (trial, time, neuron)."
+            f"counts has shape {given_shape}. "
+            "Give (time,), (time, neuron) or (trial, time, neuron)."
         )
     counts = _three_axes(counts)
     num_trials, num_bins, num_neurons = counts.shape
     if len(given_shape) == 2 and num_neurons > max(5 * num_bins, 50):
-        warnings.warn(
+        warn(
             f"counts has {num_neurons} neurons and only {num_bins} bins, so it looks transposed. "
-            "Time comes first: pass counts.T. If the shape is right, pass counts[None].",
-            stacklevel=3,
+            "Time comes first: pass counts.T. If the shape is right, pass counts[None]."
         )
     if available is None:
         available = np.full(num_trials, num_bins)
@@ -174,6 +173,8 @@ def _check_counts(counts: np.ndarray, real_valued: bool) -> None:
 def _checked_exposure(exposure: Any, counts: Any, mask: Any, in_trial: Any) -> tuple[Any, Any]:
     """Exposure in its compact form, or None if it is all 1, and the mask with its zeros added."""
     xp = array_module(exposure, mask, in_trial)
+    if xp is not np and not is_traced(exposure) and not exposure.all():
+        mask = mask & (exposure != 0)
     needed = mask & in_trial
     if exposure.shape[-1] == 1:
         needed = needed.any(-1, keepdims=True)
@@ -182,7 +183,8 @@ def _checked_exposure(exposure: Any, counts: Any, mask: Any, in_trial: Any) -> t
         return exposure, mask
 
     mend = "Give the observed fraction of the bin, from 0 to 1."
-    refuse_entries("exposure", exposure, ~np.isfinite(exposure) | (exposure < 0), mend)
+    is_fraction = (exposure >= 0) & (exposure <= 1.001)  # Leave room for the caller's rounding.
+    refuse_entries("exposure", exposure, ~is_fraction, mend)
     if not exposure.all():
         if not is_traced(counts):
             mend = "Its exposure is 0, so it can hold no spike. To hide it, use observed=."

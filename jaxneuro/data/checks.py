@@ -45,7 +45,8 @@ def listed(values: Any, limit: int = 10) -> str:
 def checked_bin_width(bin_width: float) -> float:
     """The bin width as a Python float, so that it can be static."""
     # A float32 0.02 must equal 0.02, not 0.019999999552965164, or the two would not match.
-    width = float(str(np.asarray(bin_width)[()]))
+    given = np.asarray(bin_width)
+    width = float(str(given[()])) if given.ndim == 0 and given.dtype.kind in "iuf" else math.nan
     if not (math.isfinite(width) and width > 0):
         raise ValueError(f"bin_width must be a positive number of seconds, but is {bin_width}.")
     return width

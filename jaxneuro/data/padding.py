@@ -21,10 +21,12 @@ def as_array(name: str, values: Any, masked_as: float = np.nan) -> Any:
 
 
 def is_list_of_trials(values: Any) -> bool:
-    """Whether this is one array for each trial, as opposed to the rows of one matrix."""
+    """Whether this is one array for each trial, as opposed to one matrix as nested lists."""
     if not isinstance(values, list | tuple) or not values or np.ndim(values[0]) == 0:
         return False
-    return np.ndim(values[0]) == 2 or len({np.shape(trial) for trial in values}) > 1
+    if np.ndim(values[0]) == 2 or not isinstance(values[0], list | tuple):
+        return True
+    return len({np.shape(trial) for trial in values}) > 1
 
 
 def stack_trials(

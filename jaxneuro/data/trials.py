@@ -44,7 +44,8 @@ class Trials:
 
     @classmethod
     def tree_unflatten(cls, static: tuple[float, bool], leaves: Any) -> "Trials":
-        return cls(*[*leaves, *static])
+        arrays = dict(zip(_LEAVES, leaves, strict=True))
+        return cls(**arrays, bin_width=static[0], real_valued=static[1])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -81,6 +82,8 @@ class Trials:
     def observed(self) -> Bool[Array, "trial time neuron"]:
         """False at missing entries and at padding."""
         observed = jnp.broadcast_to(self.in_trial[..., None], self.shape)
+        if self.partial_exposure is not None:  # Traced zeros cannot be moved into the mask.
+            observed &= self.partial_exposure != 0
         return observed if self.mask is None else observed & jnp.broadcast_to(self.mask, self.shape)
 
     @property
@@ -141,11 +144,12 @@ class Trials:
         rows = (jnp if traced else np).arange(self.num_trials)[index].reshape(-1)
         if rows.size == 0:
             raise ValueError("The index selects no trials.")
+        per_entry = self.mask is not None and self.mask.ndim == 3
         return replace(
             self,
             counts=_take(self.counts, rows, 0),
             inputs=_take(self.inputs, rows, 0),
-            mask=_take(self.mask, rows, 0) if np.ndim(self.mask) == 3 else self.mask,
+            mask=_take(self.mask, rows, 0) if per_entry else self.mask,
             ragged_lengths=_take(self.ragged_lengths, rows, 0),
             partial_exposure=_take(self.partial_exposure, rows, 0),
             labels=None if traced or self.labels is None else self.labels.take_trials(rows),
