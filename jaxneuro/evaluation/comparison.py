@@ -1,0 +1,165 @@
+"""Fit several models to one recording, and score them all on the same held-out spikes."""
+
+import csv
+import math
+import time
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.evaluation.candidates import BASELINE, Candidate, Models, choose_candidates
+from jaxneuro.evaluation.cross_validation import fit_best, was_interrupted
+from jaxneuro.evaluation.held_out import held_out_score, hold_out
+from jaxneuro.evaluation.scores import check_scorable
+from jaxneuro.evaluation.splits import split
+from jaxneuro.fitting.result import Fit, Status
+from jaxneuro.models.protocol import Model
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+TEST_FRACTION = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One model's result.
+
+    Attributes:
+        name: What the model was called.
+        status: The fit's `Status` in lower case, or "error" if the model raised one.
+        seconds: Spent on fitting and scoring, compilation included.
+        bits_per_spike: NaN if the model failed.
+        inferred: The field of the test trials' posterior that `shows` names.
+    """
+
+    name: str
+    status: str
+    seconds: float
+    bits_per_spike: float = math.nan
+    model: Model | None = None
+    fit: Fit | None = None
+    shows: str | None = None
+    inferred: Float[np.ndarray, "trial time latent"] | None = None
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.name == BASELINE
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """What `compare` found. `scored` is the part of `test` that was hidden from inference."""
+
+    rows: list[Row]
+    split_summary: str
+    test: Trials
+    scored: Trials
+
+    def __getitem__(self, name: str) -> Row:
+        return {row.name: row for row in self.rows}[name]
+
+    def __repr__(self) -> str:
+        labels = [row.name + " (constant rate)" * row.is_baseline for row in self.rows]
+        width = max(map(len, labels))
+        table = [f"{'model':{width}}  bits/spike  seconds  status"] + [
+            f"{label:{width}}  {row.bits_per_spike:10.4f}  {row.seconds:7.1f}  {row.status}"
+            for label, row in zip(labels, self.rows, strict=True)
+        ]
+        return "\n".join([self.split_summary, "", *table])
+
+    def write_csv(self, path: str | Path) -> None:
+        with Path(path).open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(["model", "bits_per_spike", "seconds", "status"])
+            for row in self.rows:
+                score, seconds = f"{row.bits_per_spike:.6f}", f"{row.seconds:.3f}"
+                writer.writerow([row.name, score, seconds, row.status])
+
+    def figure(self, title: str = "") -> "Figure":
+        """A raster of test trials, each model's states or latents, and the scores."""
+        from jaxneuro.plot.comparison import comparison_figure  # matplotlib is slow to import.
+
+        return comparison_figure(self, title)
+
+
+def compare(
+    data: Trials,
+    models: Models = None,
+    *,
+    key: PRNGKeyArray | None = None,
+    progress: bool | None = None,
+) -> Comparison:
+    """Fit each model to four trials in five, and co-smooth every fourth neuron of the fifth.
+
+    A model that fails warns and gets a row without a score. Ctrl-C keeps the rows so far.
+
+    Args:
+        data: Spike counts. A continuous recording is split into blocks.
+        models: Names such as "hmm", or a dict of your own models by name; by default, all that
+            have a name. The constant-rate "gamma_poisson" always comes first.
+        key: Starts the fits. The split does not depend on it.
+        progress: As in `jn.fit`.
+    """
+    candidates = choose_candidates(models)
+    train, test = split(data, test_fraction=TEST_FRACTION)
+    _, scored = hold_out(test)
+    check_scorable(scored, name="The held-out units of the test trials")
+    key = jax.random.key(0) if key is None else key
+
+    rows = []
+    for name, candidate in candidates.items():
+        started = time.perf_counter()
+        try:
+            results = _evaluate(candidate, train, test, key, progress)
+        except KeyboardInterrupt:
+            results = {"status": "interrupted"}
+        except Exception as error:
+            warnings.warn(f"{name} failed with {type(error).__name__}: {error}", stacklevel=2)
+            results = {"status": "error"}
+        rows.append(Row(name, seconds=time.perf_counter() - started, **results))
+        if rows[-1].status == "interrupted":
+            break
+    return Comparison(rows, _describe_split(data, train, test, scored), test, scored)
+
+
+def _evaluate(
+    candidate: Candidate, train: Trials, test: Trials, key: PRNGKeyArray, progress: bool | None
+) -> dict:
+    """The fields of the candidate's `Row`."""
+    model = candidate.model_class(**candidate.settings(train))
+    visible, scored = hold_out(test)
+    if candidate.inputs is not None:
+        train = train.with_inputs(candidate.inputs(hold_out(train)[0]))
+        visible = visible.with_inputs(candidate.inputs(visible))
+
+    fit = fit_best(model, train, key=key, num_restarts=candidate.num_restarts, progress=progress)
+    results = {"model": model, "fit": fit, "status": Status(int(fit.status)).name.lower()}
+    if fit.failed:
+        return results
+    results["bits_per_spike"] = float(held_out_score(model, fit.params, visible, scored))
+    if candidate.shows is not None and not was_interrupted(fit):
+        inferred = getattr(model.infer(fit.params, visible), candidate.shows)
+        results |= {"shows": candidate.shows, "inferred": np.asarray(inferred)}
+    return results
+
+
+def _describe_split(data: Trials, train: Trials, test: Trials, scored: Trials) -> str:
+    pieces = "trials" if len(train) + len(test) == len(data) else "blocks"
+    if data.num_neurons == 1:
+        held_out = "every fourth bin of the only unit"
+    elif data.num_neurons < 4:
+        held_out = f"the last of {data.num_neurons} units"
+    else:
+        held_out = f"{data.num_neurons // 4} of {data.num_neurons} units (index % 4 == 3)"
+    spikes = np.asarray(scored.counts).sum(dtype=np.int64)
+    return (
+        f"Split: {len(train)} training and {len(test)} test {pieces} (index % 5 == 4)\n"
+        f"Held out in the test {pieces}: {held_out}, {spikes:,} spikes"
+    )

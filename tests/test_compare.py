@@ -1,0 +1,160 @@
+import csv
+import io
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxneuro as jn
+from jaxneuro import cli
+from jaxneuro.evaluation.candidates import CANDIDATES, Candidate, choose_candidates
+
+SMALL = {"num_trials": 10, "num_neurons": 4, "bin_width": 0.1}
+
+
+def read_scores(folder):
+    with (folder / "scores.csv").open() as file:
+        return {row["model"]: row for row in csv.DictReader(file)}
+
+
+def raising(error):
+    def settings(train):
+        raise error
+
+    return Candidate(jn.GammaPoisson, settings)
+
+
+def test_the_simulation_is_seeded_and_poisson_about_its_rates():
+    data, states, latents, rates = jn.datasets.simulated_population()
+    np.testing.assert_array_equal(data.counts, jn.datasets.simulated_population().data.counts)
+    residuals = (np.asarray(data.counts) - 0.02 * rates) / np.sqrt(0.02 * rates)
+    assert (residuals.mean(), residuals.var()) == pytest.approx((0, 1), abs=0.02)
+    assert np.mean(np.diff(states) != 0) == pytest.approx(1 - np.exp(-0.02 / 0.4), rel=0.15)
+    assert latents.var() == pytest.approx(1, abs=0.2) and np.diff(latents, axis=1).var() < 0.1
+
+
+def test_the_command_without_a_file(tmp_path, capsys):
+    arguments = ["--bin-width", "0.1", "--out", str(tmp_path / "new"), "--models", "hmm"]
+    assert cli.main(["compare", *arguments]) == 0
+    printed = capsys.readouterr().out
+    assert "simulated" in printed and "120 training and 30 test trials" in printed
+    rows = read_scores(tmp_path / "new")
+    assert list(rows) == ["gamma_poisson", "hmm"]
+    assert list(rows["hmm"]) == ["model", "bits_per_spike", "seconds", "status"]
+    assert {row["status"] for row in rows.values()} == {"converged"}
+    scores = {name: float(row["bits_per_spike"]) for name, row in rows.items()}
+    assert -0.01 < scores["gamma_poisson"] < 0 < scores["hmm"]
+    assert (tmp_path / "new/comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_on_a_recording(recordings, tmp_path, capsys):
+    file = recordings / "sub-Jenkins_ses-small_desc-test_ecephys.nwb"
+    assert cli.main(["compare", str(file), "--out", str(tmp_path), "--models", "GammaPoisson"]) == 0
+    printed = capsys.readouterr().out
+    assert "32,897 spikes" in printed and "26 of 107 units" in printed
+
+
+@pytest.mark.parametrize(
+    ("num_neurons", "scored"),
+    [(1, np.s_[:, 3::4]), (3, np.s_[..., 2:]), (4, np.s_[..., 3:]), (9, np.s_[..., 3::4])],
+)
+def test_the_documented_spikes_are_scored(num_neurons, scored):
+    data = jn.datasets.simulated_population(**SMALL | {"num_neurons": num_neurons}).data
+    comparison = jn.compare(data, {"gamma_poisson": jn.GammaPoisson(concentration=1, rate=0)})
+    counts, tested = np.asarray(data.counts, float), np.arange(10) % 5 == 4
+    test = counts[tested][scored]
+    trained = np.broadcast_to(counts[~tested].mean((0, 1)), counts[tested].shape)[scored]
+    model, null = (stats.poisson.logpmf(test, m).sum() for m in (trained, test.mean((0, 1))))
+    exact = (model - null) / test.sum() / np.log(2)
+    assert comparison["gamma_poisson"].bits_per_spike == pytest.approx(exact, abs=1e-5)
+
+
+def test_inputs_are_built_without_the_held_out_spikes(monkeypatch):
+    seen = []
+    entry = Candidate(jn.GammaPoisson, inputs=lambda data: seen.append(data.counts))
+    monkeypatch.setitem(CANDIDATES, "spy", entry)
+    jn.compare(jn.datasets.simulated_population(**SMALL).data, "spy")
+    assert [np.any(counts, (0, 1)).tolist() for counts in seen] == [[True, True, True, False]] * 2
+
+
+def test_names_are_lenient_and_the_baseline_comes_first():
+    chosen = choose_candidates(["HMM", "poisson-mixture", "PoissonHMM", "Gamma_Poisson"])
+    assert list(chosen) == ["gamma_poisson", "hmm", "mixture"]
+    assert choose_candidates(None) == CANDIDATES
+
+
+@pytest.mark.parametrize("name", CANDIDATES)
+@pytest.mark.parametrize("num_neurons", [1, 3, 50])
+def test_every_entry_builds_a_model_that_takes_the_data(name, num_neurons):
+    data = jn.trials(np.ones((4, 5, num_neurons)))
+    CANDIDATES[name].model_class(**CANDIDATES[name].settings(data)).check(data)
+
+
+@pytest.mark.filterwarnings("default:bad failed")
+@pytest.mark.parametrize(
+    ("error", "exit_status", "statuses", "message"),
+    [
+        (
+            RuntimeError("two\nlines"),
+            1,
+            ["converged", "error", "converged"],
+            "jaxneuro: warning: bad failed with RuntimeError: two lines\n",
+        ),
+        (KeyboardInterrupt(), 130, ["converged", "interrupted"], ""),
+    ],
+)
+def test_other_rows_survive(monkeypatch, tmp_path, capsys, error, exit_status, statuses, message):
+    monkeypatch.setitem(CANDIDATES, "bad", raising(error))
+    monkeypatch.setitem(CANDIDATES, "good", Candidate(jn.GammaPoisson))
+    arguments = ["--bin-width", "0.1", "--out", str(tmp_path), "--models", "bad,good"]
+    assert cli.main(["compare", *arguments]) == exit_status
+    assert [row["status"] for row in read_scores(tmp_path).values()] == statuses
+    assert capsys.readouterr().err == message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.nwb"], "absent.nwb"),
+        (["text.nwb"], "text.nwb"),
+        (["--models", "hhm"], "no model called 'hhm'"),
+        (["--bin-width", "-1"], "positive number of seconds"),
+        (["--bin-width", "20"], "in seconds"),
+        (["--out", "text.nwb"], "--out"),
+        (["--table", "trials"], "no FILE"),
+        (["--bins", "3"], "--bins"),
+    ],
+)
+def test_a_bad_file_or_argument_gets_one_line(monkeypatch, tmp_path, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.nwb").write_text("not a recording")
+    with pytest.raises(SystemExit) as stop:
+        sys.exit(cli.main(["compare", *arguments]))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code != 0 and message in line
+    assert not (tmp_path / "results").exists()
+
+
+def test_the_figure_keeps_names_literal_and_draws_latents():
+    broken = r"$\nonsense{$"
+    simulation = jn.datasets.simulated_population(**SMALL)
+    data = jn.trials(simulation.data.counts, bin_width=0.1, unit_ids=[broken, "a", "b", "c"])
+    comparison = jn.compare(data, {broken: jn.GammaPoisson()})
+    comparison.rows[1] = replace(
+        comparison[broken], shows="mean", inferred=simulation.latents[4::5]
+    )
+    figure = comparison.figure(broken)
+    figure.savefig(io.BytesIO(), dpi=30)
+    assert broken in [label.get_text() for label in figure.axes[0].get_yticklabels()]
+    assert figure.axes[1].get_ylabel() == "Latent"
+
+
+def test_matplotlib_waits_for_a_figure_and_pyplot_is_never_used():
+    script = (
+        "import sys, jaxneuro.cli; assert 'matplotlib' not in sys.modules;"
+        "import jaxneuro.plot.comparison; assert 'matplotlib.pyplot' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
