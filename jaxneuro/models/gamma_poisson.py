@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
@@ -124,7 +125,7 @@ class GammaPoisson(Model):
         if not is_traced(level) and not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, but is {level}.")
         posterior = self.posterior(data)
-        return posterior.quantile((1 - level) / 2), posterior.quantile((1 + level) / 2)
+        return _quantile(posterior, (1 - level) / 2), _quantile(posterior, (1 + level) / 2)
 
     def predictive(self, data: Trials) -> Any:
         """The distribution of the count in one more bin, as a `tfd.NegativeBinomial`."""
@@ -150,6 +151,14 @@ class GammaPoisson(Model):
     def _update_prior(self, data: Trials) -> tuple[Array, Array]:
         spikes, seconds = spikes_and_seconds(data)
         return self.concentration + spikes, self.rate + seconds
+
+
+def _quantile(gamma: Any, probability: float) -> Float[Array, " neuron"]:
+    """In float32 the exact inverse loses digits as spikes grow, and Wilson–Hilferty gains them."""
+    variance = 1 / (9 * gamma.concentration)
+    cube = gamma.mean() * (1 - variance + ndtri(probability) * jnp.sqrt(variance)) ** 3
+    many = gamma.concentration > 0.1 / jnp.sqrt(jnp.finfo(cube.dtype).eps)
+    return jnp.where(many, cube, gamma.quantile(probability))
 
 
 def spikes_and_seconds(data: Trials) -> tuple[Float[Array, " neuron"], Float[Array, " neuron"]]:

@@ -1,0 +1,145 @@
+"""The HMM and the mixture beside dynamax, hmmlearn and the arithmetic floor."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import timing
+
+import jaxneuro as jn
+
+NUM_STATES = 8
+
+
+def simulate(num_trials=200, num_bins=250, num_neurons=60):
+    """Counts from a sticky chain, and a perturbed start that every contender shares."""
+    rng = np.random.default_rng(0)
+    rates = rng.gamma(2, 0.25, (NUM_STATES, num_neurons))
+    visits = np.cumsum(rng.random((num_trials, num_bins)) < 0.05).reshape(num_trials, num_bins)
+    states = rng.integers(NUM_STATES, size=visits.max() + 1)[visits]
+    counts = rng.poisson(rates[states]).astype(np.float32)
+    initial = np.full(NUM_STATES, 1 / NUM_STATES)
+    start = rates * rng.lognormal(0, 0.5, rates.shape), initial, 0.8 * np.eye(8) + 0.2 * initial
+    return counts, start
+
+
+def repeated(step, state, quality):
+    """Time one step at a time, and describe the state after twenty."""
+
+    def describe():
+        final = state
+        for _ in range(20):
+            final = step(final)
+        return f"log-likelihood {float(quality(final)):,.0f} after 20 steps"
+
+    return lambda: (jax.block_until_ready(step(state)), describe)[1]
+
+
+def our_step(kind, **sizes):
+    counts, (rates, initial, transitions) = simulate(**sizes)
+    data = jn.trials(counts)
+    if kind == "hmm":
+        model, params = jn.PoissonHMM(NUM_STATES), jn.HMMParams(rates, initial, transitions)
+    else:
+        model, params = jn.PoissonMixture(NUM_STATES), jn.MixtureParams(rates, initial)
+    step = jax.jit(model.step)
+    return repeated(
+        lambda state: step(state, data)[0],
+        jax.jit(model.resume)(params, data),
+        lambda state: model.log_likelihood(state.params, data),
+    )
+
+
+def dynamax_model(start, num_neurons):
+    from dynamax.hidden_markov_model import PoissonHMM
+
+    rates, initial, transitions = map(jnp.asarray, start)
+    model = PoissonHMM(NUM_STATES, num_neurons)
+    return model, *model.initialize(
+        initial_probs=initial, transition_matrix=transitions, emission_rates=rates
+    )
+
+
+def dynamax_step(**sizes):
+    """The body of its `fit_em`, compiled once, which `fit_em` itself does on every call."""
+    counts, start = simulate(**sizes)
+    model, params, properties = dynamax_model(start, counts.shape[-1])
+    counts, unused = jnp.asarray(counts), model.initialize_m_step_state(params, properties)
+
+    @jax.jit
+    def step(params, counts):
+        statistics, log_likelihoods = jax.vmap(partial(model.e_step, params))(counts)
+        return model.m_step(params, properties, statistics, unused)[0], log_likelihoods.sum()
+
+    return repeated(lambda params: step(params, counts)[0], params, lambda p: step(p, counts)[1])
+
+
+@timing.blas_bound
+def hmmlearn_step():
+    from hmmlearn.hmm import PoissonHMM
+
+    counts, start = simulate()
+    rows, lengths = counts.reshape(-1, 60).astype(int), [250] * 200
+
+    def step(params):
+        model = PoissonHMM(NUM_STATES, n_iter=1, init_params="", implementation="scaling")
+        model.lambdas_, model.startprob_, model.transmat_ = params[:3]
+        model.fit(rows, lengths)
+        return model.lambdas_, model.startprob_, model.transmat_, model.monitor_.history[-1]
+
+    return repeated(step, start, lambda params: step(params)[3])
+
+
+def two_products():
+    counts, (rates, _, _) = simulate()
+    rows, log_rates = jnp.asarray(counts.reshape(-1, 60)), jnp.log(rates)
+    products = jax.jit(lambda log_rates, rows: (log_rates @ rows.T) @ rows)
+    return lambda: (products(log_rates, rows).block_until_ready(), lambda: "")[1]
+
+
+def our_fit():
+    counts, _ = simulate()
+    model = jn.PoissonHMM(NUM_STATES)
+
+    def call():
+        data = jn.trials(counts)
+        fit = jax.block_until_ready(jn.fit(model, data))
+        return lambda: (
+            f"log-likelihood {model.log_likelihood(fit.params, data):,.0f}; {fit.num_steps} steps"
+        )
+
+    return call
+
+
+def dynamax_fit():
+    counts, start = simulate()
+    model, params, properties = dynamax_model(start, 60)
+
+    def call():
+        trace = model.fit_em(params, properties, counts, verbose=False)[1].block_until_ready()
+        return lambda: f"log joint {trace[-1]:,.0f}; its default {len(trace)} steps"
+
+    return call
+
+
+LONG = {"num_trials": 1, "num_bins": 1_000_000, "num_neurons": 20}
+WORKLOADS = {
+    "HMM, one EM step: 200 trials × 250 bins × 60 units, 8 states": {
+        "jaxneuro": partial(our_step, "hmm"),
+        "dynamax": dynamax_step,
+        "hmmlearn": hmmlearn_step,
+    },
+    "Mixture, one EM step: the same data": {
+        "its two matrix products": two_products,
+        "jaxneuro": partial(our_step, "mixture"),
+    },
+    "HMM, a whole default fit: the same data": {"jaxneuro": our_fit, "dynamax": dynamax_fit},
+    "HMM, one EM step on one long recording: 1,000,000 bins × 20 units, 8 states": {
+        "jaxneuro": partial(our_step, "hmm", **LONG),
+        "dynamax": partial(dynamax_step, **LONG),
+    },
+}
+
+if __name__ == "__main__":
+    timing.main(WORKLOADS)
