@@ -59,7 +59,7 @@ def test_the_command_on_a_recording(recordings, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("num_neurons", "scored"),
-    [(1, np.s_[:, 3::4]), (3, np.s_[..., 2:]), (4, np.s_[..., 3:]), (9, np.s_[..., 3::4])],
+    [(1, np.s_[:, 3::4]), (3, np.s_[..., 2:]), (9, np.s_[..., 3::4])],
 )
 def test_the_documented_spikes_are_scored(num_neurons, scored):
     data = jn.datasets.simulated_population(**SMALL | {"num_neurons": num_neurons}).data

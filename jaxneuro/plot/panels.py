@@ -19,15 +19,13 @@ MAX_BINS, MAX_TRIALS, MAX_NAMED_UNITS, MAX_LATENTS = 300, 8, 16, 4
 
 
 class Timeline:
-    """As many whole trials as stay legible, or the start of a long first one."""
+    """As much of the first trials as stays legible."""
 
     def __init__(self, data: Trials) -> None:
-        lengths = np.minimum(data.lengths, MAX_BINS)[:MAX_TRIALS]
-        lengths = lengths[lengths.cumsum() <= MAX_BINS]
-        self.data = data
-        self.trials = np.repeat(np.arange(len(lengths)), lengths)
-        self.bins = np.concatenate([np.arange(length) for length in lengths])
-        self.ends = lengths.cumsum() * data.bin_width
+        trials, bins = np.nonzero(np.asarray(data.in_trial))
+        length = min(MAX_BINS, MAX_TRIALS * data.num_bins)
+        self.data, self.trials, self.bins = data, trials[:length], bins[:length]
+        self.ends = np.unique(self.trials, return_counts=True)[1].cumsum() * data.bin_width
 
     def draw_raster(self, axes: Axes, highlighted: Trials) -> None:
         """Counts, by rising rate, with the units and entries that `highlighted` observes on top."""
