@@ -11,8 +11,8 @@ _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
 
 
 def positive(values: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """Lift zeros to a number so small that only logs and ratios can tell."""
-    return jnp.maximum(values, jnp.finfo(values.dtype).tiny ** 0.5)
+    """Lift zeros to a number so small that only logs and ratios can tell. Its square is normal."""
+    return jnp.maximum(values, jnp.finfo(values.dtype).tiny ** 0.4)
 
 
 def safe_log(values: Float[Array, "*shape"], at_zero: float) -> Float[Array, "*shape"]:
@@ -43,7 +43,7 @@ def poisson_log_pmf(counts: Float[Array, "*#shape"], means: Float[Array, "*#shap
     rising = math.prod(((counts + j) * inverse for j in range(1, _SHIFT)), start=jnp.sqrt(inverse))
     ratio = positive(means) * inverse
     # Near 1 the ratio's rounding error, times a large count, would swamp the result.
-    rounding = jnp.where(ratio > 0.5, ((means - shifted) * inverse - (ratio - 1)) / ratio, 0)
+    rounding = jnp.where(abs(ratio - 1) < 0.5, (means - shifted) * inverse - (ratio - 1), 0)
     log_pmf = counts * (jnp.log(ratio) + rounding) + (shifted - means)
     log_pmf += jnp.log(rising) - series - 0.5 * math.log(2 * math.pi)
     return jnp.where(counts == 0, -means, log_pmf)
