@@ -19,7 +19,7 @@ from jaxneuro.models.protocol import Model, check_at_least
 from jaxneuro.numerics.tracing import as_float, float_dtype, is_traced
 
 # Implicit gradients are only as accurate as the fit, and float64 is what users check them in.
-_FLOAT64_TOL_FACTOR = 1e-5
+_FLOAT64_TOL_FACTOR = 1e-7
 
 
 def fit(
@@ -46,7 +46,7 @@ def fit(
         init: A `Fit` or parameters to start from instead.
         max_steps: The most steps to take. By default, the model's `default_max_steps`.
         tol: Stop when the estimated remaining gain, in nats per observed entry, is below this.
-            0 means "to rounding". By default, the model's `default_tol`, or 1e-5 of it in float64.
+            0 means "to rounding". By default, the model's `default_tol`, or 1e-7 of it in float64.
         unroll: Differentiate the steps taken, rather than the fixed point that they reached.
         accelerate: Extrapolate between steps where the model allows. False gives plain EM.
         progress: Show a progress bar. By default, for long fits on a terminal or in a notebook.
@@ -70,13 +70,15 @@ def pose(
     """Check the arguments of a fit, and fill in the model's defaults."""
     if not isinstance(model, Model):
         raise TypeError(f"model must be a model, such as jn.PoissonHMM(4), but is {model!r}.")
-    init = init.params if isinstance(init, Fit) else init
+    init = _starting_params(init)
     model.check(data, init)
     max_steps = model.default_max_steps if max_steps is None else max_steps
     if not isinstance(max_steps, numbers.Integral) or max_steps < 0:
         raise ValueError(f"max_steps must be a whole number of at least 0, but is {max_steps!r}.")
     if tol is None:
         tol = model.default_tol * (_FLOAT64_TOL_FACTOR if float_dtype() == np.float64 else 1)
+    if np.ndim(tol):
+        raise ValueError(f"tol must be one number, but has shape {np.shape(tol)}.")
     check_at_least("tol", tol, 0)
     if not is_transformed(data):
         if data.mask is not None and not np.asarray(data.mask).any():
@@ -91,9 +93,10 @@ def as_key(key: PRNGKeyArray | None) -> PRNGKeyArray:
     """One typed key, from a typed key, a raw one or None."""
     if key is None:
         return jax.random.key(0)
-    if getattr(key, "dtype", None) == np.uint32:
+    if eqx.is_array(key) and key.dtype == np.uint32 and key.ndim:
         key = jax.random.wrap_key_data(key)
-    if not isinstance(key, jax.Array) or key.ndim or eqx.is_inexact_array(key):
+    is_key = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if not is_key or key.ndim:
         raise TypeError(f"key must be one key, such as jax.random.key(0), but is {key!r}.")
     return key
 
@@ -106,6 +109,15 @@ def is_transformed(*trees: Any) -> bool:
 @jax.jit
 def _probe() -> bool:
     return True
+
+
+def _starting_params(init: Any) -> Any:
+    if not isinstance(init, Fit):
+        # A Python float would be static, and compile once for each value.
+        return jax.tree.map(lambda leaf: as_float(leaf) if isinstance(leaf, float) else leaf, init)
+    if init.status.ndim:
+        raise ValueError(f"init holds {init.status.size} restarts. Choose one with jn.best.")
+    return init.params
 
 
 def _in_precision(leaf: Any) -> Any:

@@ -1,12 +1,11 @@
 """Find units whose counts are identical, which usually means that one was exported twice."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt32
 
+from jaxneuro.data.checks import warn
 from jaxneuro.data.trials import Trials
 
 
@@ -21,10 +20,9 @@ def warn_of_duplicates(data: Trials) -> None:
             names = columns if data.unit_ids is None else data.unit_ids[columns]
             groups.append(" and ".join(map(str, names)))
     if groups:
-        warnings.warn(
+        warn(
             f"Duplicate units, with identical counts: {'; '.join(groups)}. Each predicts its twin, "
-            "which inflates co-smoothing. Keep one of each with data.select_units.",
-            stacklevel=4,
+            "which inflates co-smoothing. Keep one of each with data.select_units."
         )
 
 

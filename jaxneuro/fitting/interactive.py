@@ -8,7 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from jaxneuro.fitting import loop
 from jaxneuro.fitting.loop import Constants, Problem, Search
@@ -63,7 +63,7 @@ def _begin(problem: Problem, keys: PRNGKeyArray) -> tuple[Search, Constants]:
 
 
 @compiled
-def _run_until(problem: Problem, constants: Constants, search: Search, num_tried: Array) -> Search:
+def _run_until(problem: Problem, constants: Constants, search: Search, num_tried: Any) -> Search:
     return _each(lambda one: loop.run_until(problem, constants, one, num_tried), search)
 
 

@@ -75,7 +75,7 @@ def best(fits: Fit) -> Fit:
     """The restart with the highest objective among those that did not fail, if any did not."""
     if fits.objective.ndim != 1:
         raise ValueError(f"fits needs one axis of restarts, but has shape {fits.objective.shape}.")
-    usable = ~fits.failed & jnp.isfinite(fits.objective)
+    usable = (~fits.failed | fits.failed.all()) & jnp.isfinite(fits.objective)
     # Restarts at one optimum tie to rounding, and then one that converged should win.
     rounding = 4 * jnp.finfo(fits.objective.dtype).eps * jnp.abs(fits.objective)
     merit = fits.objective + jnp.where(fits.converged, rounding, 0)

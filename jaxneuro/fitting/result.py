@@ -62,8 +62,13 @@ class Fit(eqx.Module):
 
     @property
     def message(self) -> str:
-        """The status in words."""
-        return _MESSAGES[Status(int(self.status))]
+        """The status in words. For restarts, a line for each status that occurs."""
+        if not self.status.ndim:
+            return _MESSAGES[Status(int(self.status))]
+        return "\n".join(
+            f"{count} of {self.status.size} restarts: {_MESSAGES[Status(int(status))]}"
+            for status, count in zip(*np.unique(self.status, return_counts=True), strict=True)
+        )
 
     def __repr__(self) -> str:
         if is_traced(self) or not eqx.is_array(self.status):
