@@ -1,10 +1,29 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
 import pytest
 
+pytest.register_assert_rewrite("cases")
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def compile_cheaply():
+    """The tests spend their time compiling programs that then run for milliseconds."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    if "XLA_FLAGS" in os.environ:
+        return
+    # XLA aborts on a flag that it does not know, so another process tries it first.
+    flags = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"}
+    trial = [sys.executable, "-c", "import jax; jax.numpy.ones(2).sum()"]
+    if subprocess.run(trial, env=os.environ | flags, capture_output=True).returncode == 0:
+        os.environ.update(flags)
+
+
+compile_cheaply()
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +39,17 @@ def recordings():
 def float64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows whenever JAX traces, lowers or compiles a function."""
+    events = []
+
+    def listen(event, seconds, **details):
+        if event.startswith("/jax/core/compile/"):
+            events.append((event, details))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

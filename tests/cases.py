@@ -1,0 +1,227 @@
+"""The models under contract, and the data that they are tested on. A new model adds one `Case`.
+
+Compilation is nearly all that these tests cost, so every dataset has one shape and one kind of
+mask, and each model's tests run in one worker.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxneuro as jn
+
+SHAPE = NUM_TRIALS, NUM_BINS, NUM_NEURONS = 40, 50, 6
+BIN_WIDTH = 0.1
+
+
+@dataclass(frozen=True)
+class Case:
+    """All that the shared suites know about a model.
+
+    Attributes:
+        name: The id of its tests.
+        build: The model, from one scalar hyperparameter that may be traced.
+        default: That hyperparameter's default value. Larger values must be valid too.
+        truth: Makes the parameters to sample from, for `NUM_NEURONS` and `BIN_WIDTH`.
+        log_joint: `(model, params, latents, data)` to a sum of scipy log densities.
+        assert_recovered: `(fitted, truth)`, for a fit to a sample of `SHAPE`.
+    """
+
+    name: str
+    build: Callable[[Any], jn.Model]
+    default: float
+    truth: Callable[[], Any]
+    log_joint: Callable[..., float]
+    assert_recovered: Callable[[Any, Any], None]
+
+    @property
+    def model(self):
+        return self.build(self.default)
+
+
+RATES = np.array([[4.0, 8, 30, 5, 12, 6], [35, 6, 8, 40, 14, 20], [12, 55, 45, 10, 30, 50]])
+WEIGHTS = np.array([0.45, 0.3, 0.25])
+TRANSITIONS = np.array([[0.9, 0.07, 0.03], [0.05, 0.8, 0.15], [0.15, 0.05, 0.8]])
+
+
+def poisson_terms(model, params, rates_by_bin, data):
+    means = rates_by_bin * BIN_WIDTH * np.asarray(data.exposure)
+    of_counts = stats.poisson.logpmf(data.counts, means)[np.asarray(data.observed)]
+    of_rates = stats.gamma.logpdf(params.rates, model.concentration, scale=1 / model.rate)
+    return of_counts.sum() + of_rates.sum()
+
+
+def gamma_poisson_log_joint(model, params, latents, data):
+    return poisson_terms(model, params, params.rates, data)
+
+
+def mixture_log_joint(model, params, states, data):
+    of_states = np.log(params.weights[states[np.asarray(data.in_trial)]])
+    return poisson_terms(model, params, params.rates[states], data) + of_states.sum()
+
+
+def hmm_log_joint(model, params, states, data):
+    total = poisson_terms(model, params, params.rates[states], data)
+    for row in (params.initial, *params.transitions):
+        concentration = np.full(len(row), model.transition_concentration)
+        total += stats.dirichlet.logpdf(row / row.sum(), concentration)
+    for path, length in zip(states, np.asarray(data.lengths), strict=True):
+        total += np.log(params.initial[path[0]])
+        total += np.log(params.transitions[path[: length - 1], path[1:length]]).sum()
+    return total
+
+
+def within(**tolerances):
+    """Recovery of the named parameters, each to about four standard errors."""
+
+    def assert_recovered(fitted, truth):
+        for name, tolerance in tolerances.items():
+            np.testing.assert_allclose(getattr(fitted, name), getattr(truth, name), **tolerance)
+
+    return assert_recovered
+
+
+def mixture_case(method):
+    return Case(
+        f"mixture-{method}",
+        lambda value: jn.PoissonMixture(3, method=method, concentration=value),
+        default=1.1,
+        truth=lambda: jn.MixtureParams(RATES, WEIGHTS, bin_width=BIN_WIDTH),
+        log_joint=mixture_log_joint,
+        assert_recovered=within(rates={"rtol": 0.07, "atol": 1.5}, weights={"atol": 0.05}),
+    )
+
+
+CASES = [
+    Case(
+        "gamma-poisson",
+        lambda value: jn.GammaPoisson(concentration=value),
+        default=1.1,
+        truth=lambda: jn.GammaPoissonParams(RATES[1], bin_width=BIN_WIDTH),
+        log_joint=gamma_poisson_log_joint,
+        assert_recovered=within(rates={"rtol": 0.04, "atol": 0.7}),
+    ),
+    mixture_case("em"),
+    mixture_case("coordinate_ascent"),
+    Case(
+        "hmm",
+        lambda value: jn.PoissonHMM(3, concentration=value),
+        default=1.1,
+        truth=lambda: jn.HMMParams(RATES, WEIGHTS, TRANSITIONS, bin_width=BIN_WIDTH),
+        log_joint=hmm_log_joint,
+        assert_recovered=within(
+            rates={"rtol": 0.07, "atol": 1.5}, initial={"atol": 0.3}, transitions={"atol": 0.08}
+        ),
+    ),
+]
+
+
+def each_case(having="step"):
+    """Run a test for every model that has this method."""
+    chosen = [case for case in CASES if hasattr(case.model, having)]
+    return pytest.mark.parametrize(
+        "case",
+        [pytest.param(c, id=c.name, marks=pytest.mark.xdist_group(c.name)) for c in chosen],
+    )
+
+
+class Recording(NamedTuple):
+    """Raw arrays, as a user holds them. Hidden entries keep their values."""
+
+    counts: Any
+    lengths: Any = np.full(NUM_TRIALS, NUM_BINS)
+    observed: Any = np.ones(SHAPE, bool)
+    exposure: Any = np.ones((NUM_TRIALS, NUM_BINS, 1))
+
+    @property
+    def in_trial(self):
+        return np.arange(NUM_BINS)[None, :, None] < self.lengths[:, None, None]
+
+    def trials(self, **labels):
+        """`Trials` with the most general kind of mask, even where a cheaper one would do."""
+        data = jn.trials(**self._asdict(), bin_width=BIN_WIDTH, **labels)
+        exposure = data.partial_exposure
+        exposure = jax.numpy.ones(self.exposure.shape) if exposure is None else exposure
+        return replace(
+            data, mask=data.observed, ragged_lengths=data.lengths, partial_exposure=exposure
+        )
+
+    def with_unit(self, unit, *, counts=None, observed=True):
+        changed = self._replace(counts=self.counts.copy(), observed=self.observed.copy())
+        changed.observed[..., unit] = observed
+        if counts is not None:
+            changed.counts[..., unit] = counts
+        return changed
+
+
+def sample(case, seed=0, **layout):
+    """A recording drawn from the true parameters. By default it is complete."""
+    blank = Recording(np.zeros(SHAPE), **layout)
+    with jax.enable_x64(False):  # The draws depend on the precision.
+        like = Recording(blank.counts, exposure=blank.exposure).trials()
+        _, data = case.model.sample(case.truth(), key=jax.random.key(seed), like=like)
+    return blank._replace(counts=np.array(data.counts, float))
+
+
+def awkward(case, seed=0):
+    """A sample with trials of 1, 7 and 50 bins, scattered missing entries and partial exposure."""
+    rng = np.random.default_rng(seed)
+    return sample(
+        case,
+        seed,
+        lengths=rng.permutation([1, 1, 7, 7, *[NUM_BINS] * (NUM_TRIALS - 4)]),
+        observed=rng.random(SHAPE) > 0.1,
+        exposure=rng.uniform(0.7, 0.99, (NUM_TRIALS, NUM_BINS, 1)),
+    )
+
+
+def fit_and_score(case, hyperparameter, counts, exposure, recording, key, **options):
+    """One number that depends on every output of a fit, and the outputs themselves."""
+    model = case.build(hyperparameter)
+    data = recording._replace(counts=counts, exposure=exposure).trials()
+    fit = jn.fit(model, data, key=key, **options)
+    expected = model.predict(fit.params, data)
+    score = jn.bits_per_spike(expected, data) + fit.objective / data.num_observed
+    for leaf in jax.tree.leaves(fit.params):
+        score += _probe(leaf)
+    return score, (fit, expected)
+
+
+def _probe(leaf):
+    """Uneven weights, so that parameters which sum to one still count."""
+    return 0.01 * (leaf.ravel() * np.cos(np.arange(leaf.size))).sum()
+
+
+@functools.cache
+def differentiated(case, **options):
+    """The compiled value and gradients of `fit_and_score`. Call it on `arguments`."""
+    score = functools.partial(fit_and_score, case, **options)
+    return jax.jit(jax.value_and_grad(score, (0, 1, 2), has_aux=True))
+
+
+def arguments(case, recording, seed=0):
+    return case.default, recording.counts, recording.exposure, recording, jax.random.key(seed)
+
+
+def assert_close(actual, desired, rtol=0.0, atol=0.0):
+    """Two pytrees are finite and agree, by default exactly."""
+    for left, right in zip(jax.tree.leaves(actual), jax.tree.leaves(desired), strict=True):
+        assert np.isfinite(left).all()
+        np.testing.assert_allclose(left, right, rtol, atol)
+
+
+def assert_same_fit(actual, desired):
+    """Two programs reached one optimum, to within what float32 and the stopping rule resolve."""
+    assert actual.converged and desired.converged
+    assert_close(actual.objective, desired.objective, rtol=2e-6)
+    assert_close(actual.params, desired.params, rtol=2e-3, atol=1e-4)
+
+
+def is_finite(tree):
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,176 @@
+"""What every model promises, whatever it is."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from cases import (
+    BIN_WIDTH,
+    NUM_BINS,
+    NUM_NEURONS,
+    NUM_TRIALS,
+    SHAPE,
+    arguments,
+    assert_close,
+    assert_same_fit,
+    awkward,
+    differentiated,
+    each_case,
+    sample,
+)
+
+import jaxneuro as jn
+
+pytestmark = each_case()
+
+# Enough steps to include extrapolated ones.
+UNROLLED = {"unroll": True, "max_steps": 15, "tol": 0.0}
+both_gradients = pytest.mark.parametrize("options", [{}, UNROLLED], ids=["implicit", "unrolled"])
+
+
+def test_parameters_are_recovered_from_a_sample(case):
+    fit = jn.fit(case.model, awkward(case).trials())
+    case.assert_recovered(fit.params, case.truth())
+
+
+def test_a_sample_keeps_the_layout_and_labels_of_like(case):
+    like = awkward(case).trials(unit_ids=list("abcdef"))
+    _, data = case.model.sample(case.truth(), key=jax.random.key(1), like=like)
+    assert_close((data.observed, data.exposure), (like.observed, like.exposure))
+    assert not np.asarray(data.counts)[~np.asarray(like.observed)].any()
+    assert (data.bin_width, list(data.unit_ids)) == (BIN_WIDTH, list("abcdef"))
+
+
+def test_log_joint_is_a_sum_of_scipy_log_densities(case):
+    model, truth = case.build(2.5 * case.default), case.truth()
+    latents, data = model.sample(truth, key=jax.random.key(1), like=awkward(case).trials())
+    on_host = jax.tree.map(
+        lambda leaf: np.asarray(leaf, float if leaf.dtype.kind == "f" else None),
+        (model, truth, latents),
+    )
+    expected = case.log_joint(*on_host, data)
+    assert model.log_joint(truth, latents, data) == pytest.approx(expected, rel=2e-6)
+
+
+def test_predictions_are_positive_even_where_nothing_was_observed(case):
+    expected = case.model.predict(case.truth(), awkward(case).trials())
+    assert expected.shape == SHAPE
+    assert np.isfinite(expected).all() and np.min(expected) > 0
+
+
+@pytest.mark.parametrize("tol", [None, 0.1], ids=["converged", "stopped early"])
+def test_the_objective_belongs_to_the_parameters(case, tol):
+    model, data = case.model, awkward(case).trials()
+    fit = jn.fit(model, data, tol=tol)
+    _, info = model.step(model.resume(fit.params, data), data)
+    assert_close(fit.objective, info.objective, rtol=5e-7)
+    assert fit.objective == fit.trace[fit.num_steps] == fit.trace[-1]
+
+
+def test_a_step_never_lowers_the_objective(case):
+    model, data = case.model, awkward(case).trials()
+    # Starting from other data leaves a long way to climb.
+    other = np.random.default_rng(0).poisson(2.0, SHAPE)
+    start = model.init(data.with_counts(other), key=jax.random.key(0))
+    state, objectives = model.resume(start.params, data), []
+    for _ in range(30):
+        state, info = model.step(state, data)
+        objectives.append(float(info.objective))
+    assert np.diff(objectives).min() >= -5e-7 * abs(objectives[0])
+    assert objectives[-1] > objectives[0] + 100
+
+
+def test_jit_equals_eager(case):
+    recording = awkward(case)
+    (_, (fit, expected)), _ = differentiated(case)(*arguments(case, recording))
+    eager = jn.fit(case.model, recording.trials())
+    assert_same_fit(fit, eager)
+    assert_close(expected, case.model.predict(fit.params, recording.trials()), rtol=1e-4)
+
+
+def test_vmap_equals_a_loop(case):
+    def fit(hyperparameter, data, key):
+        return jn.fit(case.build(hyperparameter), data, key=key)
+
+    lanes = [(case.default * 3**n, awkward(case, n).trials(), jax.random.key(n)) for n in range(3)]
+    fits = jax.vmap(fit)(*jax.tree.map(lambda *leaves: jax.numpy.stack(leaves), *lanes))
+    for n, lane in enumerate(lanes):
+        assert_same_fit(jax.tree.map(lambda leaf, n=n: np.asarray(leaf)[n], fits), fit(*lane))
+
+
+@pytest.mark.parametrize("filler", [np.nan, 1e6])
+def test_padding_and_hidden_values_change_nothing(case, filler):
+    clean = awkward(case)
+    seen = clean.observed & clean.in_trial
+    dirty = clean._replace(
+        counts=np.where(seen, clean.counts, filler),
+        exposure=np.where(clean.in_trial, clean.exposure, filler),
+    )
+    assert_close(jn.fit(case.model, dirty.trials()), jn.fit(case.model, clean.trials()))
+
+    outputs, gradients = differentiated(case)(*arguments(case, dirty))
+    assert_close((outputs, gradients), differentiated(case)(*arguments(case, clean)))
+    np.testing.assert_array_equal(np.asarray(gradients[1]) != 0, seen)
+
+
+def test_empty_trials_and_idle_masks_change_nothing(case):
+    lengths = np.where(np.arange(NUM_TRIALS) % 4, NUM_BINS, 0)
+    recording = sample(case, lengths=lengths)
+    plain = jn.trials(recording.counts[lengths > 0], bin_width=BIN_WIDTH)
+    assert_same_fit(jn.fit(case.model, recording.trials()), jn.fit(case.model, plain))
+
+
+@both_gradients
+@pytest.mark.parametrize("varied", ["hyperparameter", "counts", "zero counts", "exposure"])
+def test_gradients_match_finite_differences(case, options, varied, float64):
+    recording, rng = awkward(case), np.random.default_rng(0)
+    position, direction = {
+        "hyperparameter": (0, 100.0),
+        "counts": (1, rng.random(SHAPE) * (recording.counts > 0)),
+        "zero counts": (1, rng.random(SHAPE) * (recording.counts == 0)),
+        "exposure": (2, rng.random(recording.exposure.shape)),
+    }[varied]
+
+    def moved_by(distance):
+        moved = list(arguments(case, recording))
+        moved[position] = moved[position] + distance * direction
+        return differentiated(case, **options)(*moved)
+
+    slope = np.sum(np.asarray(moved_by(0.0)[1][position]) * direction)
+    above, below = (float(moved_by(distance)[0][0]) for distance in (1e-6, -1e-6))
+    assert slope == pytest.approx((above - below) / 2e-6, rel=1e-4)
+
+
+def test_float32_agrees_with_float64(case):
+    recording = awkward(case)
+    (_, (single, _)), gradients = differentiated(case)(*arguments(case, recording))
+    with jax.enable_x64(True):
+        result = differentiated(case)(*arguments(case, recording))
+        (_, (double, _)), exact_gradients = jax.device_get(result)
+    assert (single.objective.dtype, double.objective.dtype) == (np.float32, np.float64)
+    assert_same_fit(single, double)
+    for gradient, exact in zip(gradients, exact_gradients, strict=True):
+        assert_close(gradient, exact, atol=5e-3 * np.abs(exact).max())
+
+
+def test_a_second_call_does_not_trace(case, compilations):
+    def use(seed):
+        model, recording = case.build(case.default + seed), awkward(case, seed)
+        data = recording.trials(unit_ids=np.arange(NUM_NEURONS) + seed)
+        fit = jn.fit(model, data, key=jax.random.key(seed), tol=1e-7 * (1 + seed))
+        jn.co_smoothing(model, fit.params, data, [seed])
+        differentiated(case)(case.default + seed, *arguments(case, recording, seed)[1:])
+
+    use(0)
+    compilations.clear()
+    use(1)
+    assert not compilations
+
+
+@both_gradients
+def test_the_program_has_full_precision_and_no_callback(case, options, float64):
+    program = differentiated(case, **options).lower(*arguments(case, awkward(case))).as_text()
+    products = re.findall(r"stablehlo\.(?:dot|convolution).*", program)
+    assert [line for line in products if line.count("HIGHEST") != 2] == []
+    assert "stablehlo.while" in program and "callback" not in program
