@@ -52,16 +52,17 @@ def observe(
     if info.remaining is not None:
         return monitor, jnp.where(info.remaining <= tolerance, Status.CONVERGED, Status.RUNNING)
 
+    old, new = ravel_pytree(before.params)[0], ravel_pytree(after.params)[0]
+    eps = jnp.finfo(old.dtype).eps
     if info.gain is not None:
         progress, nats_per_progress = info.gain, jnp.ones_like(info.gain)
-        settled = info.gain <= rounding
+        slight = info.gain <= rounding
     else:
-        old, new = ravel_pytree(before.params)[0], ravel_pytree(after.params)[0]
         progress = ((new - old) ** 2).sum()
+        slight = progress <= eps * (old**2).sum()
         rise = info.objective - monitor.objective
         resolved = consecutive & jnp.isfinite(rise) & (rise > 10 * rounding)
         nats_per_progress = jnp.where(resolved, rise / monitor.progress, monitor.nats_per_progress)
-        settled = progress <= jnp.finfo(old.dtype).eps * (old**2).sum()
 
     shrinking = consecutive & (progress < monitor.progress) & jnp.isfinite(monitor.progress)
     current = jnp.where(shrinking, 1 / (1 - jnp.sqrt(progress / monitor.progress)), 0)
@@ -71,8 +72,10 @@ def observe(
     rose = info.objective > monitor.best_objective + rounding
     slowed = progress < 0.9 * monitor.least_progress
     idle_steps = jnp.where(rose | slowed, 0, monitor.idle_steps + 1)
-    idle = idle_steps >= _PATIENCE
-    converged = (progress == 0) | (shrinking & (remaining <= tolerance)) | (idle & settled)
+    # Steps that are more than rounding noise may be crossing a plateau, so they get much longer.
+    noise = (abs(new - old) <= 30 * eps * abs(old)).mean() > 0.9
+    idle = idle_steps >= jnp.where(slight & ~noise, 10 * _PATIENCE, _PATIENCE)
+    converged = (progress == 0) | (shrinking & (remaining <= tolerance)) | (idle & slight)
     monitor = Monitor(
         info.objective,
         progress,

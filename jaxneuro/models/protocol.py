@@ -70,6 +70,10 @@ class Model(eqx.Module):
     default_tol: ClassVar[float] = 1e-8
     accepts_real_values: ClassVar[bool] = False
 
+    def __hash__(self) -> int:
+        # `jax.jit(model.step)` hashes the model, and array leaves have no hash.
+        return id(self)
+
     @abc.abstractmethod
     def init(self, data: Trials, *, key: PRNGKeyArray) -> State:
         """A starting state, drawn from the data. The key diversifies restarts."""

@@ -46,7 +46,9 @@ def poisson_log_pmf(counts: Float[Array, "*#shape"], means: Float[Array, "*#shap
     rounding = jnp.where(abs(ratio - 1) < 0.5, (means - shifted) * inverse - (ratio - 1), 0)
     log_pmf = counts * (jnp.log(ratio) + rounding) + (shifted - means)
     log_pmf += jnp.log(rising) - series - 0.5 * math.log(2 * math.pi)
-    return jnp.where(counts == 0, -means, log_pmf)
+    # Exact at zero, where the first term is there only for its slope in the counts.
+    at_zero = counts * (jnp.log(positive(means)) + jnp.euler_gamma) - means
+    return jnp.where(counts == 0, at_zero, log_pmf)
 
 
 def gamma_log_density(values: Array, concentration: Array, rate: Array) -> Array:

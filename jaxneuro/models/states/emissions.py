@@ -40,7 +40,11 @@ def log_likelihood_ratios(
         expected = excess.sum(-1)[:, None, None] * entries[None, ..., 0]
     else:
         expected = jnp.einsum("kn,btn->kbt", excess, entries)
-    return jnp.einsum("kn,btn->kbt", jnp.log(positive(rates / reference)), data.counts) - expected
+    # Near 1 the ratio's rounding error, times the total count, would shift the objective.
+    change = (rates - reference) / reference
+    near = jnp.log1p(jnp.maximum(change, -0.5))
+    log_ratios = jnp.where(change > -0.5, near, jnp.log(positive(rates / reference)))
+    return jnp.einsum("kn,btn->kbt", log_ratios, data.counts) - expected
 
 
 def spikes_and_seconds_by_state(

@@ -37,7 +37,8 @@ def seed_rates(
     def add_seed(best: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         is_first, key = inputs
         misfit = jnp.maximum(perfect - best, 0) + 1e-3
-        windows = jax.random.choice(key, _NUM_WINDOWS, (_NUM_CANDIDATES,), p=misfit**2)
+        chances = (misfit**2).astype(jnp.float32)  # One key then gives one draw in any precision.
+        windows = jax.random.choice(key, _NUM_WINDOWS, (_NUM_CANDIDATES,), p=chances)
         proposals = jax.nn.one_hot(windows, _NUM_WINDOWS, dtype=best.dtype)
         members = jnp.maximum(proposals, scores_of(gains_of(proposals)) > best[None])
         gains = gains_of(members)
