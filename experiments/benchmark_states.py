@@ -10,6 +10,7 @@ import timing
 import jaxneuro as jn
 
 NUM_STATES = 8
+STEPS = 20
 
 
 def simulate(num_trials=200, num_bins=250, num_neurons=60):
@@ -24,16 +25,17 @@ def simulate(num_trials=200, num_bins=250, num_neurons=60):
     return counts, start
 
 
-def repeated(step, state, quality):
-    """Time one step at a time, and describe the state after twenty."""
+def repeated(step, state, data, quality):
+    """Twenty steps in one compiled loop, as a fit runs them, so constants can leave the loop."""
+    run = jax.jit(
+        lambda state, data: jax.lax.fori_loop(0, STEPS, lambda _, s: step(s, data), state)
+    )
 
-    def describe():
-        final = state
-        for _ in range(20):
-            final = step(final)
-        return f"log-likelihood {float(quality(final)):,.0f} after 20 steps"
+    def call():
+        final = jax.block_until_ready(run(state, data))
+        return lambda: f"log-likelihood {float(quality(final)):,.0f}"
 
-    return lambda: (jax.block_until_ready(step(state)), describe)[1]
+    return call
 
 
 def our_step(kind, **sizes):
@@ -43,10 +45,10 @@ def our_step(kind, **sizes):
         model, params = jn.PoissonHMM(NUM_STATES), jn.HMMParams(rates, initial, transitions)
     else:
         model, params = jn.PoissonMixture(NUM_STATES), jn.MixtureParams(rates, initial)
-    step = jax.jit(model.step)
     return repeated(
-        lambda state: step(state, data)[0],
+        lambda state, data: model.step(state, data)[0],
         jax.jit(model.resume)(params, data),
+        data,
         lambda state: model.log_likelihood(state.params, data),
     )
 
@@ -67,12 +69,11 @@ def dynamax_step(**sizes):
     model, params, properties = dynamax_model(start, counts.shape[-1])
     counts, unused = jnp.asarray(counts), model.initialize_m_step_state(params, properties)
 
-    @jax.jit
     def step(params, counts):
         statistics, log_likelihoods = jax.vmap(partial(model.e_step, params))(counts)
         return model.m_step(params, properties, statistics, unused)[0], log_likelihoods.sum()
 
-    return repeated(lambda params: step(params, counts)[0], params, lambda p: step(p, counts)[1])
+    return repeated(lambda *args: step(*args)[0], params, counts, lambda p: step(p, counts)[1])
 
 
 @timing.blas_bound
@@ -82,20 +83,27 @@ def hmmlearn_step():
     counts, start = simulate()
     rows, lengths = counts.reshape(-1, 60).astype(int), [250] * 200
 
-    def step(params):
-        model = PoissonHMM(NUM_STATES, n_iter=1, init_params="", implementation="scaling")
-        model.lambdas_, model.startprob_, model.transmat_ = params[:3]
+    def call():
+        model = PoissonHMM(
+            NUM_STATES, n_iter=STEPS, tol=-np.inf, init_params="", implementation="scaling"
+        )
+        model.lambdas_, model.startprob_, model.transmat_ = start
         model.fit(rows, lengths)
-        return model.lambdas_, model.startprob_, model.transmat_, model.monitor_.history[-1]
+        return lambda: f"log-likelihood {model.score(rows, lengths):,.0f}"
 
-    return repeated(step, start, lambda params: step(params)[3])
+    return call
 
 
-def two_products():
+def two_products(neurons_first):
+    """The products alone, in both layouts, because a library's speed depends on that."""
     counts, (rates, _, _) = simulate()
-    rows, log_rates = jnp.asarray(counts.reshape(-1, 60)), jnp.log(rates)
-    products = jax.jit(lambda log_rates, rows: (log_rates @ rows.T) @ rows)
-    return lambda: (products(log_rates, rows).block_until_ready(), lambda: "")[1]
+
+    def step(weights, rows):
+        return 1e-6 * (rows.T @ (rows @ weights) if neurons_first else (weights @ rows.T) @ rows)
+
+    weights = jnp.asarray(rates.T if neurons_first else rates)
+    call = repeated(step, weights, jnp.asarray(counts.reshape(-1, 60)), None)
+    return lambda: call() and (lambda: "")
 
 
 def our_fit():
@@ -125,17 +133,18 @@ def dynamax_fit():
 
 LONG = {"num_trials": 1, "num_bins": 1_000_000, "num_neurons": 20}
 WORKLOADS = {
-    "HMM, one EM step: 200 trials × 250 bins × 60 units, 8 states": {
+    "HMM, 20 EM steps: 200 trials × 250 bins × 60 units, 8 states": {
         "jaxneuro": partial(our_step, "hmm"),
         "dynamax": dynamax_step,
         "hmmlearn": hmmlearn_step,
     },
-    "Mixture, one EM step: the same data": {
-        "its two matrix products": two_products,
+    "Mixture, 20 EM steps: the same data": {
+        "its two matrix products": partial(two_products, True),
+        "the same, transposed": partial(two_products, False),
         "jaxneuro": partial(our_step, "mixture"),
     },
     "HMM, a whole default fit: the same data": {"jaxneuro": our_fit, "dynamax": dynamax_fit},
-    "HMM, one EM step on one long recording: 1,000,000 bins × 20 units, 8 states": {
+    "HMM, 20 EM steps on one long recording: 1,000,000 bins × 20 units, 8 states": {
         "jaxneuro": partial(our_step, "hmm", **LONG),
         "dynamax": partial(dynamax_step, **LONG),
     },

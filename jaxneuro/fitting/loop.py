@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.fitting.acceleration import Extrapolation, extrapolate, start_extrapolation
+from jaxneuro.fitting.acceleration import Momentum, extrapolate, start_momentum
 from jaxneuro.fitting.result import Fit, Status
 from jaxneuro.fitting.stopping import Monitor, observe, start_monitor
 from jaxneuro.models.protocol import Model, State
@@ -45,7 +45,7 @@ class Search(NamedTuple):
     num_tried: Int[Array, ""]
     status: Int[Array, ""]
     monitor: Monitor
-    extrapolation: Extrapolation | None
+    momentum: Momentum | None
 
 
 def essence(state: State) -> State:
@@ -65,38 +65,40 @@ def begin(problem: Problem, key: PRNGKeyArray) -> tuple[Search, Constants]:
         num_tried=jnp.array(0, jnp.int32),
         status=jnp.array(Status.RUNNING, jnp.int32),
         monitor=start_monitor(),
-        extrapolation=start_extrapolation(model, candidate) if problem.accelerate else None,
+        momentum=start_momentum(model, candidate) if problem.accelerate else None,
     )
     return search, Constants(state.cache, data.num_observed)
 
 
 def take_step(problem: Problem, constants: Constants, search: Search) -> Search:
     """Evaluate the candidate, keep it if it is good, and propose the next."""
-    model, tried, extrapolation = problem.model, search.candidate, search.extrapolation
+    model, tried, momentum = problem.model, search.candidate, search.momentum
     tolerance = problem.tol * constants.num_observed
     stepped, info = model.advance(replace(tried, cache=constants.cache), problem.data, tolerance)
     stepped = replace(stepped, cache=None)
 
     magnitude = jnp.maximum(jnp.abs(info.objective), constants.num_observed)
     rounding = jnp.finfo(magnitude.dtype).eps * magnitude
-    jumped = jnp.array(False) if extrapolation is None else extrapolation.jumped
+    extrapolated = jnp.array(False) if momentum is None else momentum.in_use
     accepted = jnp.isfinite(info.objective)
-    accepted &= ~jumped | (info.objective >= search.objective - rounding)
+    # Once gains are below rounding, a small fall is noise, and must not stop the momentum.
+    slack = jnp.where(search.monitor.progress <= rounding, 100, 4) * rounding
+    accepted &= ~extrapolated | (info.objective >= search.objective - slack)
     objective = jnp.where(accepted, info.objective, search.objective)
 
-    consecutive = ~jumped if extrapolation is None else ~jumped & (extrapolation.phase != 0)
-    evidence = (search.monitor, tried, stepped, info, consecutive, tolerance, rounding)
+    streak = None if momentum is None else momentum.streak
+    evidence = (search.monitor, tried, stepped, info, streak, tolerance, rounding)
     monitor, status = observe(*jax.lax.stop_gradient(evidence))
     first = search.num_tried == 0
     status = jnp.where(first | ~accepted, Status.RUNNING, status)
     exhausted = (status == Status.RUNNING) & (search.num_tried == problem.max_steps)
     status = jnp.where(exhausted, Status.MAX_STEPS, status)
     failure = jnp.where(first, Status.INVALID_START, Status.NON_FINITE)
-    status = jnp.where(accepted | jumped, status, failure)
+    status = jnp.where(accepted | extrapolated, status, failure)
 
     candidate = stepped
-    if extrapolation is not None:
-        extrapolation, candidate = extrapolate(model, extrapolation, tried, stepped, accepted)
+    if momentum is not None:
+        momentum, candidate = extrapolate(model, momentum, tried, stepped, accepted)
     return Search(
         candidate=candidate,
         kept=select(accepted, essence(tried), search.kept),
@@ -105,7 +107,7 @@ def take_step(problem: Problem, constants: Constants, search: Search) -> Search:
         num_tried=search.num_tried + 1,
         status=status.astype(jnp.int32),
         monitor=select(accepted, monitor, search.monitor),
-        extrapolation=extrapolation,
+        momentum=momentum,
     )
 
 

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxneuro.fitting.result import Status
 from jaxneuro.models.protocol import Info, State
 
 _PATIENCE = 30
 _LEAST_SLOWNESS = 10.0  # A slow direction can hide behind fast ones.
-_FORGETTING = 0.95
+_FORGETTING = 0.99
 
 
 class Monitor(NamedTuple):
@@ -41,13 +41,13 @@ def observe(
     before: State,
     after: State,
     info: Info,
-    consecutive: Bool[Array, ""],
+    streak: Float[Array, ""] | None,
     tolerance: Float[Array, ""],
     rounding: Float[Array, ""],
 ) -> tuple[Monitor, Int[Array, ""]]:
     """Take note of one step, and give the status of the state that it started from.
 
-    `consecutive` is whether that state came from the previous step, not from an extrapolation.
+    `streak` is the number of steps for which momentum has built up, in an accelerated fit.
     """
     if info.remaining is not None:
         return monitor, jnp.where(info.remaining <= tolerance, Status.CONVERGED, Status.RUNNING)
@@ -61,11 +61,14 @@ def observe(
         progress = ((new - old) ** 2).sum()
         slight = progress <= eps * (old**2).sum()
         rise = info.objective - monitor.objective
-        resolved = consecutive & jnp.isfinite(rise) & (rise > 10 * rounding)
+        resolved = jnp.isfinite(rise) & (rise > 10 * rounding)
         nats_per_progress = jnp.where(resolved, rise / monitor.progress, monitor.nats_per_progress)
 
-    shrinking = consecutive & (progress < monitor.progress) & jnp.isfinite(monitor.progress)
-    current = jnp.where(shrinking, 1 / (1 - jnp.sqrt(progress / monitor.progress)), 0)
+    shrinking = (progress < monitor.progress) & jnp.isfinite(monitor.progress)
+    if streak is None:
+        current = jnp.where(shrinking, 1 / (1 - jnp.sqrt(progress / monitor.progress)), 0)
+    else:  # Momentum overshoots, and restarts, after about π / √(1 − ρ) steps.
+        current = (streak / 2) ** 2
     slowness = jnp.maximum(jnp.minimum(current, 1e6), _FORGETTING * monitor.slowness)
     remaining = progress * nats_per_progress * jnp.maximum(slowness, _LEAST_SLOWNESS)
 

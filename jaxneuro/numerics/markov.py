@@ -2,13 +2,13 @@
 
 One recursion does all the work:
 
-    message[t + 1] = matrix @ normalize(message[t] * likelihood[t])
+    message[t + 1] = normalize(message[t] * likelihood[t]) @ matrix
 
-With the transposed transitions it predicts the next state. With the transitions, backwards in
-time, it carries the evidence of the future. With maxima in place of sums it is Viterbi's.
+With the transitions it predicts the next state. With their transpose, backwards in time,
+it carries the evidence of the future. With maxima in place of sums it is Viterbi's.
 
-Arrays are `(time, state, trial)`, so that every operation is vectorised over trials. Padding
-must have zero log-likelihood: summing over the states after a trial's end then changes nothing.
+Padding must have zero log-likelihood: summing over the states after a trial's end then changes
+nothing.
 """
 
 import functools
@@ -20,10 +20,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxneuro.numerics.linear import sum_of_outer_products
 from jaxneuro.numerics.semirings import LOG, MAX, SCALED, Semiring
 from jaxneuro.numerics.tracing import in_any_lane
 
-Messages = Float[Array, "time state trial"]
+Messages = Float[Array, "trial time state"]
 
 
 class Chain(NamedTuple):
@@ -32,7 +33,7 @@ class Chain(NamedTuple):
     initial: Float[Array, " state"]
     transitions: Float[Array, "state state"]
     log_likelihoods: Messages
-    in_trial: Bool[Array, "time trial"]
+    in_trial: Bool[Array, "trial time"]
 
 
 class Smoothed(NamedTuple):
@@ -58,30 +59,31 @@ def smooth_states(chain: Chain) -> Smoothed:
         likelihoods, predicted, filtered, log_marginal = _forward(ring, chain)
         transitions = ring.encode(chain.transitions)
         flat = ring.encode(jnp.ones_like(chain.initial))
-        future = _propagate(ring, flat, transitions, likelihoods, reverse=True)
-        smoothed = ring.normalize(ring.multiply(filtered, future), axis=1)
+        future = _propagate(ring, flat, transitions.T, likelihoods, reverse=True)
+        smoothed = ring.normalize(ring.multiply(filtered, future))
 
         # p(i, j | all bins) = filtered[t, i] transitions[i, j] smoothed[t+1, j] / predicted[t+1, j]
-        exists = ring.encode(chain.in_trial[1:, None].astype(flat.dtype))
-        revision = ring.divide(smoothed[1:], predicted[1:])
+        follows = ring.encode(chain.in_trial.at[:, 0].set(False)[..., None].astype(flat.dtype))
+        arrivals = ring.multiply(smoothed, follows).reshape(-1, len(flat))[1:]
+        before = filtered.reshape(-1, len(flat))[:-1]
+        after = ring.divide(arrivals, predicted.reshape(-1, len(flat))[1:])
         if ring is SCALED:
-            counts = transitions * jnp.einsum("tib,tjb->ij", filtered[:-1], revision * exists)
+            counts = transitions * sum_of_outer_products(before, after)
         else:
-            paths = filtered[:-1, :, None] + transitions[None, :, :, None] + revision[:, None]
-            # An unreachable state's revision is a difference of two log zeros, and meaningless.
-            paths = jnp.minimum(paths, smoothed[1:, None])
-            counts = jnp.exp(paths + exists[:, None]).sum((0, 3)) * (chain.transitions > 0)
+            paths = before[:, :, None] + transitions[None] + after[:, None]
+            # For an unreachable state, `after` is a difference of two log zeros, and meaningless.
+            counts = jnp.exp(jnp.minimum(paths, arrivals[:, None])).sum(0) * (chain.transitions > 0)
         return Smoothed(log_marginal, ring.decode(smoothed), counts)
 
     return _in_exact_arithmetic(run, chain)
 
 
-def most_likely_path(chain: Chain) -> Int[Array, "time trial"]:
+def most_likely_path(chain: Chain) -> Int[Array, "trial time"]:
     """The jointly most probable states."""
     return _trace_back(chain, _forward(MAX, chain)[2])
 
 
-def sample_path(chain: Chain, key: PRNGKeyArray) -> Int[Array, "time trial"]:
+def sample_path(chain: Chain, key: PRNGKeyArray) -> Int[Array, "trial time"]:
     """One draw of the states from their posterior, by the Gumbel-max trick."""
     scores = _in_exact_arithmetic(lambda ring: ring.to_log(_forward(ring, chain)[2]), chain)
     return _trace_back(chain, scores + jax.random.gumbel(key, scores.shape, scores.dtype))
@@ -99,13 +101,13 @@ def _in_exact_arithmetic(run: Callable[[Semiring], Any], chain: Chain) -> Any:
 
 
 def _forward(ring: Semiring, chain: Chain) -> tuple[Messages, Messages, Messages, Array]:
-    peaks = jax.lax.stop_gradient(chain.log_likelihoods.max(1, keepdims=True))
+    peaks = jax.lax.stop_gradient(chain.log_likelihoods.max(-1, keepdims=True))
     likelihoods = ring.from_log(chain.log_likelihoods - peaks)
-    start, matrix = ring.encode(chain.initial), ring.encode(chain.transitions.T)
+    start, matrix = ring.encode(chain.initial), ring.encode(chain.transitions)
     predicted = _propagate(ring, start, matrix, likelihoods)
     joint = ring.multiply(predicted, likelihoods)
-    evidence = ring.total(joint, axis=1, keepdims=True)
-    log_marginal = jnp.where(chain.in_trial[:, None], ring.to_log(evidence) + peaks, 0).sum()
+    evidence = ring.total(joint, axis=-1, keepdims=True)
+    log_marginal = jnp.where(chain.in_trial[..., None], ring.to_log(evidence) + peaks, 0).sum()
     return likelihoods, predicted, ring.divide(joint, evidence), log_marginal
 
 
@@ -118,61 +120,59 @@ def _propagate(
 ) -> Messages:
     """The message that arrives at each bin.
 
-    A few long trials leave nothing to vectorise over, so they are cut into blocks. Sending the
+    A few long trials leave an accelerator idle, so there they are cut into blocks. Sending the
     identity through each block gives its transfer matrix; those give the message that enters each
     block; and then all blocks run side by side.
     """
-    num_bins, num_states, num_trials = likelihoods.shape
+    num_trials, num_bins, num_states = likelihoods.shape
     scan = functools.partial(jax.lax.scan, reverse=reverse)
+    one = ring.encode(jnp.ones((), start.dtype))
 
-    def advance(messages: Float[Array, "state origin batch"], likelihood: Array) -> tuple:
-        weighted = ring.normalize(ring.multiply(messages, likelihood[:, None]), axis=(0, 1))
-        following = ring.matmul(matrix, weighted.reshape(num_states, -1))
-        return following.reshape(messages.shape), messages[:, 0]
+    def advance(message: Float[Array, "batch state"], likelihood: Array) -> tuple[Array, Array]:
+        weighted = ring.multiply(message, likelihood)
+        total = ring.total(weighted, axis=-1, keepdims=True)
+        return ring.divide(ring.matmul(weighted, matrix), total), message
 
-    def cross_block(message: Array, transfer: Float[Array, "state origin trial"]) -> tuple:
-        following = ring.total(ring.multiply(transfer, message[None]), axis=1)
-        return ring.normalize(following, axis=0), message
+    def extend(transfer: Float[Array, "batch origin state"], likelihood: Array) -> tuple:
+        weighted = ring.multiply(transfer, likelihood[:, None])
+        product = ring.matmul(weighted.reshape(-1, num_states), matrix).reshape(transfer.shape)
+        return ring.divide(product, ring.total(weighted, axis=(1, 2), keepdims=True)), None
 
-    starts = jnp.broadcast_to(start[:, None], (num_states, num_trials))
-    num_blocks = _num_blocks(ring, likelihoods.shape)
-    if num_blocks == 1:
-        return scan(advance, starts[:, None], likelihoods)[1]
+    def cross(message: Array, transfer: Float[Array, "trial origin state"]) -> tuple[Array, Array]:
+        following = ring.total(ring.multiply(message[..., None], transfer), axis=1)
+        return ring.normalize(following), message
 
+    num_blocks = _num_blocks(*likelihoods.shape)
     length = -(-num_bins // num_blocks)
-    padding = ((0, num_blocks * length - num_bins), (0, 0), (0, 0))
-    padded = jnp.pad(likelihoods, padding, constant_values=ring.encode(jnp.ones((), start.dtype)))
-    blocks = padded.reshape(num_blocks, length, num_states, num_trials).transpose(1, 2, 0, 3)
-    blocks = blocks.reshape(length, num_states, -1)
-
-    identity = ring.encode(jnp.eye(num_states, dtype=start.dtype))[..., None]
-    transfers, _ = scan(advance, jnp.repeat(identity, blocks.shape[-1], -1), blocks)
-    transfers = transfers.reshape(num_states, num_states, num_blocks, num_trials)
-    _, entering = scan(cross_block, starts, jnp.moveaxis(transfers, 2, 0))
-    _, messages = scan(advance, entering.swapaxes(0, 1).reshape(num_states, 1, -1), blocks)
-    messages = messages.reshape(length, num_states, num_blocks, num_trials).transpose(2, 0, 1, 3)
-    return messages.reshape(-1, num_states, num_trials)[:num_bins]
-
-
-def _num_blocks(ring: Semiring, shape: tuple[int, ...]) -> int:
-    """Blocks multiply the arithmetic by the number of states, so they must earn their place."""
-    num_bins, num_states, num_trials = shape
-    if jax.default_backend() == "cpu":
-        worthwhile = ring is SCALED and num_trials * num_states <= 16
-    else:
-        worthwhile = num_trials * num_states**2 <= 2**14
-    return math.isqrt(num_bins) if worthwhile and num_bins >= 1024 else 1
+    padding = ((0, 0), (0, num_blocks * length - num_bins), (0, 0))
+    blocks = jnp.pad(likelihoods, padding, constant_values=one).reshape(-1, length, num_states)
+    blocks = blocks.swapaxes(0, 1)
+    entering = jnp.broadcast_to(start, (num_trials, num_states))
+    if num_blocks > 1:
+        identity = ring.encode(jnp.eye(num_states, dtype=start.dtype))
+        transfers, _ = scan(extend, jnp.repeat(identity[None], blocks.shape[1], 0), blocks)
+        transfers = transfers.reshape(num_trials, num_blocks, num_states, num_states)
+        _, entering = scan(cross, entering, transfers.swapaxes(0, 1))
+        entering = entering.swapaxes(0, 1).reshape(-1, num_states)
+    _, messages = scan(advance, entering, blocks)
+    return messages.swapaxes(0, 1).reshape(num_trials, -1, num_states)[:, :num_bins]
 
 
-def _trace_back(chain: Chain, scores: Messages) -> Int[Array, "time trial"]:
+def _num_blocks(num_trials: int, num_bins: int, num_states: int) -> int:
+    """Blocks multiply the arithmetic by the number of states, which a CPU never wins back."""
+    idle = jax.default_backend() != "cpu" and num_trials * num_states**2 <= 2**14
+    return math.isqrt(num_bins) if idle and num_bins >= 1024 else 1
+
+
+def _trace_back(chain: Chain, scores: Messages) -> Int[Array, "trial time"]:
     """From the last bin back, choose the state whose score and onward transition are best."""
-    log_transitions = LOG.encode(chain.transitions)
-    continues = jnp.pad(chain.in_trial[1:], ((0, 1), (0, 0)))
+    log_arrivals = LOG.encode(chain.transitions.T)
+    continues = jnp.pad(chain.in_trial[:, 1:], ((0, 0), (0, 1)))
 
     def choose(following: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         score, has_next = inputs
-        state = (score + jnp.where(has_next[None], log_transitions[:, following], 0)).argmax(0)
+        state = (score + jnp.where(has_next[:, None], log_arrivals[following], 0)).argmax(-1)
         return state, state
 
-    unused = jnp.zeros(scores.shape[-1], int)
-    return jax.lax.scan(choose, unused, (scores, continues), reverse=True)[1]
+    unused = jnp.zeros(len(continues), int)
+    return jax.lax.scan(choose, unused, (scores.swapaxes(0, 1), continues.T), reverse=True)[1].T

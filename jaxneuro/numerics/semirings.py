@@ -24,11 +24,12 @@ class Semiring(NamedTuple):
     divide: Callable[[Array, Array], Array]
     total: Callable[..., Array]
 
-    def normalize(self, values: Array, axis: int | tuple[int, ...]) -> Array:
-        return self.divide(values, self.total(values, axis=axis, keepdims=True))
+    def normalize(self, values: Array) -> Array:
+        return self.divide(values, self.total(values, axis=-1, keepdims=True))
 
     def matmul(self, left: Array, right: Array) -> Array:
-        if self.total is jnp.sum:
+        # Inside a loop, a small product runs faster fused with its neighbours than in a library.
+        if self is SCALED and len(right) > 24:
             return left @ right
         return self.total(self.multiply(left[:, :, None], right[None]), axis=1)
 

@@ -131,7 +131,7 @@ class StateModel(Model):
     def _update_rates(
         self,
         rates: Float[Array, "state neuron"],
-        probabilities: Float[Array, "state trial time"],
+        probabilities: Float[Array, "trial time state"],
         data: Trials,
         baseline: Baseline,
     ) -> tuple[Float[Array, "state neuron"], Float[Array, ""]]:

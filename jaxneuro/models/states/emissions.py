@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.gamma_poisson import constant_log_likelihood, spikes_and_seconds
 from jaxneuro.numerics.densities import positive
+from jaxneuro.numerics.linear import sum_of_outer_products
 
 
 class Baseline(NamedTuple):
@@ -31,27 +32,27 @@ def baseline_of(data: Trials) -> Baseline:
 
 def log_likelihood_ratios(
     rates: Float[Array, "state neuron"], data: Trials, baseline: Baseline
-) -> Float[Array, "state trial time"]:
+) -> Float[Array, "trial time state"]:
     """log p(counts | state) − log p(counts | baseline) in each bin. Zero where nothing is seen."""
     entries, neurons = data.exposure_factors()
     reference = baseline.rates[None]
     excess = (rates - reference) * neurons[None] * data.bin_width
-    if entries.shape[-1] == 1:
-        expected = excess.sum(-1)[:, None, None] * entries[None, ..., 0]
-    else:
-        expected = jnp.einsum("kn,btn->kbt", excess, entries)
+    expected = (
+        entries * excess.sum(-1)[None, None] if entries.shape[-1] == 1 else entries @ excess.T
+    )
     # Near 1 the ratio's rounding error, times the total count, would shift the objective.
     change = (rates - reference) / reference
     near = jnp.log1p(jnp.maximum(change, -0.5))
     log_ratios = jnp.where(change > -0.5, near, jnp.log(positive(rates / reference)))
-    return jnp.einsum("kn,btn->kbt", log_ratios, data.counts) - expected
+    return data.counts @ log_ratios.T - expected
 
 
 def spikes_and_seconds_by_state(
-    probabilities: Float[Array, "state trial time"], data: Trials
+    probabilities: Float[Array, "trial time state"], data: Trials
 ) -> tuple[Float[Array, "state neuron"], Float[Array, "state neuron"]]:
     """Each neuron's expected spikes and observed time in each state."""
     entries, neurons = data.exposure_factors()
-    spikes = jnp.einsum("kbt,btn->kn", probabilities, data.counts)
-    bins = jnp.einsum("kbt,btn->kn", probabilities, entries)
+    spikes, bins = (
+        sum_of_outer_products(probabilities, values) for values in (data.counts, entries)
+    )
     return spikes, bins * neurons[None] * data.bin_width

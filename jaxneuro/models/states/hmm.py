@@ -104,8 +104,8 @@ class PoissonHMM(StateModel):
         smoothed = markov.smooth_states(_chain(params, data, baseline))
         objective = smoothed.log_marginal + self._log_prior(params) + baseline.log_likelihood
 
-        probabilities = smoothed.probabilities.transpose(1, 2, 0)
-        first_counts = jnp.where(data.in_trial[None, :, 0], smoothed.probabilities[0], 0).sum(-1)
+        probabilities = smoothed.probabilities
+        first_counts = jnp.where(data.in_trial[:, :1], probabilities[:, 0], 0).sum(0)
         initial_prior, transition_prior = self._chain_prior()
         rates, rate_gain = self._update_rates(params.rates, probabilities, data, baseline)
         initial, initial_gain = _dirichlet_mode(params.initial, first_counts, initial_prior)
@@ -127,19 +127,19 @@ class PoissonHMM(StateModel):
     ) -> StatePosterior:
         """Each state's probability given the whole trial."""
         smoothed = markov.smooth_states(_chain(params, data, baseline_of(data)))
-        return StatePosterior(smoothed.probabilities.transpose(2, 0, 1))
+        return StatePosterior(smoothed.probabilities)
 
     @checked
     def filter(self, params: HMMParams, data: Trials) -> StatePosterior:
         """Each state's probability given the bins up to and including this one."""
         _, filtered = markov.filter_states(_chain(params, data, baseline_of(data)))
-        return StatePosterior(filtered.transpose(2, 0, 1))
+        return StatePosterior(filtered)
 
     @checked
     def most_likely_states(self, params: HMMParams, data: Trials) -> Int[Array, "trial time"]:
         """The jointly most probable path (Viterbi's), with −1 at padding."""
         path = markov.most_likely_path(_chain(params, data, baseline_of(data)))
-        return jnp.where(data.in_trial, path.T, -1)
+        return jnp.where(data.in_trial, path, -1)
 
     def state_intervals(self, params: HMMParams, data: Trials) -> Table:
         """The most likely path as columns `trial`, `state`, `start` and `stop`, in seconds."""
@@ -153,7 +153,7 @@ class PoissonHMM(StateModel):
         check_size("num_samples", num_samples)
         chain = _chain(params, data, baseline_of(data))
         keys = jax.random.split(key, num_samples)
-        paths = jax.vmap(lambda key: markov.sample_path(chain, key).T)(keys)
+        paths = jax.vmap(lambda key: markov.sample_path(chain, key))(keys)
         return jnp.where(data.in_trial[None], paths, -1)
 
     def resume(self, params: HMMParams, data: Trials) -> State:
@@ -205,14 +205,14 @@ class PoissonHMM(StateModel):
         return safe_log(jnp.hstack([params.initial[states[:, :1]], later]), -jnp.inf)
 
     def _sample_states(self, params: HMMParams, key: PRNGKeyArray, like: Trials) -> Array:
-        nothing_seen = jnp.zeros((like.num_bins, self.num_states, like.num_trials))
-        chain = markov.Chain(params.initial, params.transitions, nothing_seen, like.in_trial.T)
-        return markov.sample_path(chain, key).T
+        nothing_seen = jnp.zeros((*like.shape[:2], self.num_states))
+        chain = markov.Chain(params.initial, params.transitions, nothing_seen, like.in_trial)
+        return markov.sample_path(chain, key)
 
 
 def _chain(params: HMMParams, data: Trials, baseline: Baseline) -> markov.Chain:
-    ratios = log_likelihood_ratios(params.rates, data, baseline).transpose(2, 0, 1)
-    return markov.Chain(params.initial, params.transitions, ratios, data.in_trial.T)
+    ratios = log_likelihood_ratios(params.rates, data, baseline)
+    return markov.Chain(params.initial, params.transitions, ratios, data.in_trial)
 
 
 def _dirichlet_mode(old: Array, counts: Array, concentration: Array) -> tuple[Array, Array]:

@@ -82,11 +82,11 @@ class PoissonMixture(StateModel):
         if self.method == "em":
             log_ratios, probabilities = _normalized(scores)
         else:
-            log_ratios = scores.max(0)
-            probabilities = jax.nn.one_hot(scores.argmax(0), self.num_states, axis=0)
+            log_ratios = scores.max(-1)
+            probabilities = jax.nn.one_hot(scores.argmax(-1), self.num_states)
         # A bin with nothing observed would only pull the weights towards their old values.
         seen = data.exposure_factors()[0].max(-1) > 0
-        occupancy = jnp.where(seen[None], probabilities, 0).sum((1, 2))
+        occupancy = jnp.where(seen[..., None], probabilities, 0).sum((0, 1))
         objective = jnp.where(seen, log_ratios, 0).sum() + self._log_prior(params)
 
         rates, gain = self._update_rates(params.rates, probabilities, data, baseline)
@@ -107,12 +107,14 @@ class PoissonMixture(StateModel):
         self, params: MixtureParams, data: Trials, *, key: PRNGKeyArray | None = None
     ) -> StatePosterior:
         _, probabilities = _normalized(self._scores(params, data, baseline_of(data)))
-        return StatePosterior(jnp.moveaxis(probabilities, 0, -1))
+        return StatePosterior(probabilities)
 
     @checked
     def most_likely_states(self, params: MixtureParams, data: Trials) -> Int[Array, "trial time"]:
         """Each bin's most probable state, or −1 at padding."""
-        return jnp.where(data.in_trial, self._scores(params, data, baseline_of(data)).argmax(0), -1)
+        return jnp.where(
+            data.in_trial, self._scores(params, data, baseline_of(data)).argmax(-1), -1
+        )
 
     def marginal(self, params: MixtureParams) -> Any:
         """The distribution of one bin's counts, as a `tfd.MixtureSameFamily` over `(neuron,)`."""
@@ -142,8 +144,8 @@ class PoissonMixture(StateModel):
 
     def _scores(
         self, params: MixtureParams, data: Trials, baseline: Baseline
-    ) -> Float[Array, "state trial time"]:
-        log_weights = safe_log(params.weights, LOG_ZERO)[:, None, None]
+    ) -> Float[Array, "trial time state"]:
+        log_weights = safe_log(params.weights, LOG_ZERO)[None, None]
         return log_weights + log_likelihood_ratios(params.rates, data, baseline)
 
     def _log_prior(self, params: MixtureParams) -> Float[Array, ""]:
@@ -156,9 +158,9 @@ class PoissonMixture(StateModel):
         return jax.random.choice(key, self.num_states, like.shape[:2], p=params.weights)
 
 
-def _normalized(scores: Float[Array, "state trial time"]) -> tuple[Array, Array]:
+def _normalized(scores: Float[Array, "trial time state"]) -> tuple[Array, Array]:
     """The log-sum-exp and the softmax over states, from one exponential."""
-    peaks = jax.lax.stop_gradient(scores.max(0, keepdims=True))
+    peaks = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
     weights = jnp.exp(scores - peaks)
-    totals = weights.sum(0, keepdims=True)
-    return (jnp.log(totals) + peaks)[0], weights / totals
+    totals = weights.sum(-1, keepdims=True)
+    return (jnp.log(totals) + peaks)[..., 0], weights / totals

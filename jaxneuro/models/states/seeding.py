@@ -34,7 +34,7 @@ def seed_rates(
 
     perfect = (spikes * jnp.log(positive(spikes) / positive(expected)) - spikes + expected).sum(-1)
 
-    def add_seed(best: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def add_seed(best: Array, inputs: tuple[Array, Array]) -> tuple:
         is_first, key = inputs
         misfit = jnp.maximum(perfect - best, 0) + 1e-3
         chances = (misfit**2).astype(jnp.float32)  # One key then gives one draw in any precision.
