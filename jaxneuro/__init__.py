@@ -2,6 +2,7 @@
 
 from jaxneuro.data import datasets
 from jaxneuro.data.arrays import trials
+from jaxneuro.data.bases import Basis, BSpline, Cyclic, RaisedCosine
 from jaxneuro.data.readers import read_spikes
 from jaxneuro.data.spikes import Spikes
 from jaxneuro.data.trains import spikes
@@ -20,9 +21,12 @@ from jaxneuro.models.states.hmm import HMMParams, PoissonHMM
 from jaxneuro.models.states.mixture import MixtureParams, PoissonMixture
 
 __all__ = [
+    "BSpline",
+    "Basis",
     "Comparison",
     "ConvergenceWarning",
     "CrossValidation",
+    "Cyclic",
     "Fit",
     "FitError",
     "GammaPoisson",
@@ -34,6 +38,7 @@ __all__ = [
     "Params",
     "PoissonHMM",
     "PoissonMixture",
+    "RaisedCosine",
     "Spikes",
     "State",
     "Status",
