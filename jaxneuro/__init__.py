@@ -3,12 +3,18 @@
 from jaxneuro.data import datasets
 from jaxneuro.data.arrays import trials
 from jaxneuro.data.bases import Basis, BSpline, Cyclic, RaisedCosine
+from jaxneuro.data.curves import Curve
+from jaxneuro.data.design import Design, design
 from jaxneuro.data.readers import read_spikes
 from jaxneuro.data.spikes import Spikes
+from jaxneuro.data.terms import Covariate, Events, Filter, Tuning
 from jaxneuro.data.trains import spikes
 from jaxneuro.data.trials import Trials
+from jaxneuro.data.triggered import spike_triggered_average
 from jaxneuro.evaluation.comparison import Comparison, compare
 from jaxneuro.evaluation.cross_validation import CrossValidation, cross_validate
+from jaxneuro.evaluation.designs import split_design
+from jaxneuro.evaluation.goodness import TimeRescaling, deviance_explained, time_rescaling
 from jaxneuro.evaluation.held_out import co_smoothing
 from jaxneuro.evaluation.scores import bits_per_spike
 from jaxneuro.evaluation.splits import folds, split
@@ -25,8 +31,13 @@ __all__ = [
     "Basis",
     "Comparison",
     "ConvergenceWarning",
+    "Covariate",
     "CrossValidation",
+    "Curve",
     "Cyclic",
+    "Design",
+    "Events",
+    "Filter",
     "Fit",
     "FitError",
     "GammaPoisson",
@@ -42,18 +53,25 @@ __all__ = [
     "Spikes",
     "State",
     "Status",
+    "TimeRescaling",
     "Trials",
+    "Tuning",
     "best",
     "bits_per_spike",
     "co_smoothing",
     "compare",
     "cross_validate",
     "datasets",
+    "design",
+    "deviance_explained",
     "fit",
     "fit_restarts",
     "folds",
     "read_spikes",
+    "spike_triggered_average",
     "spikes",
     "split",
+    "split_design",
+    "time_rescaling",
     "trials",
 ]

@@ -1,0 +1,183 @@
+"""Named groups of features, standardised on training bins and read back in the user's units."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxneuro.data.checks import listed, warn
+from jaxneuro.data.curves import Curve, read_out
+from jaxneuro.data.groups import Group, build_inputs, learn_group
+from jaxneuro.data.terms import Covariate, Sampled, Term, Tuning
+from jaxneuro.data.trials import Trials
+from jaxneuro.numerics.tracing import as_float, as_float_or_none, full_precision, is_traced
+
+NUM_CURVE_POINTS = 101
+
+
+class Design(eqx.Module):
+    """How covariates become features, fixed by the training data. Build one with `jn.design`."""
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    parts: tuple[Group, ...]
+
+    @property
+    def groups(self) -> dict[str, int]:
+        """The number of columns in each group, in order, as `jn.GLM(groups=...)` takes them."""
+        return {name: part.mean.size for name, part in zip(self.names, self.parts, strict=True)}
+
+    def columns(self, name: str) -> slice:
+        """Where a group lies among the features, and among the rows of the weights."""
+        start = sum(part.mean.size for part in self.parts[: self._position(name)])
+        return slice(start, start + self.groups[name])
+
+    def inputs(self, data: Trials, /, **covariates: Any) -> Float[Array, "trial time feature"]:
+        """The same features for other trials, from one covariate for each group, by name."""
+        if set(covariates) != set(self.names):
+            raise ValueError(
+                f"The design needs the covariates {listed(self.names)}, "
+                f"but got {listed(list(covariates)) or 'none'}."
+            )
+        samples = []
+        for name, part in zip(self.names, self.parts, strict=True):
+            with _naming(name):
+                samples.append(part.term.sampled(covariates[name], data))
+                part.check(samples[-1], data.bin_width)
+        return build_inputs(self.parts, samples, data.in_trial)
+
+    def filter(
+        self, name: str, params: Any, covariance: Any = None, *, num_errors: float = 1.0
+    ) -> Curve:
+        """A group's weight at each lag in seconds, per unit of its covariate in one bin.
+
+        Args:
+            name: The group.
+            params: A fit's parameters, with `weights` and `bias`.
+            covariance: `(neuron, feature + 1, feature + 1)` with the bias last, for a band.
+            num_errors: How many standard errors the band reaches to each side.
+        """
+        part = self.parts[self._position(name)]
+        if isinstance(part.term, Tuning):
+            raise ValueError(f"{name!r} is a tuning curve. Read it with tuning_curve.")
+        lags, kernels = part.term.kernels(part.bin_width)
+        contrasts = self._contrasts(name, as_float(kernels)[:, None] / part.scale[None], params)
+        return _curve(lags * part.bin_width, contrasts, params, covariance, None, num_errors)
+
+    @full_precision
+    def tuning_curve(
+        self,
+        name: str,
+        params: Any,
+        covariance: Any = None,
+        *,
+        points: Any = None,
+        link: Callable[[Array], Array] = jnp.exp,
+        num_errors: float = 1.0,
+    ) -> Curve:
+        """Spikes per second while a covariate stays at `points`, and all else at its training mean.
+
+        `points` spans the bounds of a `Tuning`'s basis by default; other groups need it. `link`
+        turns the linear predictor into a rate. Weights after the design's meet features of 0.
+        Other arguments are as in `filter`.
+        """
+        part = self.parts[self._position(name)]
+        if points is None and isinstance(part.term, Tuning):
+            points = np.linspace(*part.term.basis.bounds, NUM_CURVE_POINTS)
+        if np.ndim(points) != 1:
+            raise ValueError(f"Give points=, a flat array of the values of {name!r} to read at.")
+        contrasts = self._contrasts(name, part.departure_at(as_float(points)), params)
+        average = jnp.concatenate([other.average_input.ravel() for other in self.parts])
+        baseline = jnp.zeros(contrasts.shape[-1]).at[: average.size].set(average).at[-1].set(1)
+        return _curve(
+            points, contrasts + baseline[None, None], params, covariance, link, num_errors
+        )
+
+    def _position(self, name: str) -> int:
+        if name not in self.names:
+            raise ValueError(f"There is no group {name!r}. The groups are {listed(self.names)}.")
+        return self.names.index(name)
+
+    def _contrasts(
+        self, name: str, rows: Float[Array, "point channel column"], params: Any
+    ) -> Float[Array, "point channel coefficient"]:
+        """Put each channel's row on that channel's own coefficients."""
+        num_weights, num_features = len(params.weights), sum(self.groups.values())
+        if num_weights < num_features:
+            raise ValueError(
+                f"The weights have {num_weights} rows, but the design has {num_features} features. "
+                "Give the parameters of a fit to this design's inputs."
+            )
+        own = jnp.eye(rows.shape[1])[None, :, :, None] * rows[:, :, None]
+        columns = self.columns(name)
+        padding = ((0, 0), (0, 0), (columns.start, num_weights + 1 - columns.stop))
+        return jnp.pad(own.reshape(*rows.shape[:2], -1), padding)
+
+
+def design(
+    data: Trials,
+    features: Mapping[str, Any],
+    *,
+    standardize: bool = True,
+    training: Bool[Any, "trial time"] | None = None,
+) -> tuple[Design, Trials]:
+    """Fix a design on training data. Returns it, and the data with its features as inputs.
+
+    Args:
+        data: The trials that the covariates are sampled on.
+        features: By name, a `Covariate`, `Filter`, `Tuning` or `Events`, or a plain array.
+        standardize: Centre each column, and scale each channel of each group to unit variance.
+        training: The bins to learn from, where `data` holds test bins too. By default, all.
+    """
+    if not isinstance(features, Mapping) or not features:
+        raise ValueError('features must name its groups, as in {"speed": jn.Covariate(speed)}.')
+    used = data.observed.any(-1)
+    if training is not None:
+        if np.shape(training) != used.shape:
+            raise ValueError(f"training has shape {np.shape(training)}. Give it {used.shape}.")
+        used &= jnp.asarray(training, bool)
+    if not is_traced(used) and not used.any():
+        raise ValueError("No training bin is observed, so there is nothing to fix a design on.")
+    parts, samples = [], []
+    for name, given in features.items():
+        term = given if isinstance(given, Term) else Covariate(given)
+        with _naming(name):
+            samples.append(term.sampled(term.values, data))
+            recipe = replace(term, values=None)
+            parts.append(learn_group(recipe, samples[-1], used, data.bin_width, standardize))
+        _warn_if_empty(name, samples[-1])
+    inputs = build_inputs(tuple(parts), samples, data.in_trial)
+    return Design(tuple(features), tuple(parts)), replace(data, inputs=inputs)
+
+
+def _warn_if_empty(name: str, sampled: Sampled) -> None:
+    if not is_traced(sampled) and not np.asarray(sampled[0]).any():
+        warn(f"{name!r} is 0 in every bin. Event times must be seconds on the clock of data.times.")
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"In group {name!r}: {error}") from None
+
+
+def _curve(
+    points: Any, contrasts: Array, params: Any, covariance: Any, link: Any, num_errors: float
+) -> Curve:
+    coefficients = jnp.vstack([params.weights, params.bias])
+    size, num_neurons = coefficients.shape
+    if covariance is not None and np.shape(covariance) != (num_neurons, size, size):
+        raise ValueError(
+            f"covariance has shape {np.shape(covariance)}. Give it {(num_neurons, size, size)}: "
+            "for each neuron, the weights and then the bias."
+        )
+    covariance = as_float_or_none(covariance)
+    return read_out(
+        as_float(points), contrasts, coefficients, covariance, link, as_float(num_errors)
+    )
