@@ -113,8 +113,11 @@ def test_curves_match_statsmodels_in_the_users_units(standardize):
     np.testing.assert_allclose(curve.values[:, 1, 0], second.effect, atol=1e-5)
     np.testing.assert_allclose(curve.standard_error[:, 1, 0], second.sd, rtol=1e-3)
 
-    curve = design.tuning_curve("speed", params, fit.cov_params()[None], num_errors=1.959964)
-    rows = np.tile(np.r_[raw.mean(0), 0, 1], (101, 1))
+    with pytest.raises(ValueError, match="1 rows after the design's"):
+        design.tuning_curve("speed", params)
+    options = {"history_means": np.array([[0.7]]), "num_errors": 1.959964}
+    curve = design.tuning_curve("speed", params, fit.cov_params()[None], **options)
+    rows = np.tile(np.r_[raw.mean(0), 0.7, 1], (101, 1))
     rows[:, 6:10] = bumps(np.linspace(-2, 2, 101))
     expected = oracle.get_prediction(rows, exposure=np.ones(101)).summary_frame().to_numpy()
     found = np.hstack([curve.values, curve.standard_error, curve.lower, curve.upper])
@@ -126,7 +129,8 @@ def test_a_plain_covariate_reads_back_under_any_link_and_past_an_unidentified_we
     design, _ = jn.design(silence(1, 50), {"speed": speed})
     params = SimpleNamespace(weights=np.array([[0.5], [9.0]]), bias=np.array([1.0]))
     covariance = np.diag([0.04, np.inf, 0.09])[None]
-    curve = design.tuning_curve("speed", params, covariance, points=[4, 12], link=jax.nn.softplus)
+    options = {"points": [4, 12], "link": jax.nn.softplus, "history_means": 0}
+    curve = design.tuning_curve("speed", params, covariance, **options)
     scores = (np.array([4, 12]) - speed.mean()) / speed.std()
     upper = 1 + 0.5 * scores + np.hypot(0.2 * scores, 0.3)
     np.testing.assert_allclose(curve.upper[:, 0], np.logaddexp(0, upper), rtol=1e-5)

@@ -28,7 +28,7 @@ class Curve(eqx.Module):
 @compiled
 def read_out(
     points: Float[Array, " point"],
-    contrasts: Float[Array, "point channel coefficient"],
+    contrasts: Float[Array, "point channel #neuron coefficient"],
     coefficients: Float[Array, "coefficient neuron"],
     covariance: Float[Array, "neuron coefficient coefficient"] | None,
     link: Callable[[Array], Array] | None,
@@ -37,17 +37,16 @@ def read_out(
     """link(contrasts · coefficients), banded before the link so that rates stay positive."""
     link = link or jnp.asarray
     contrasts = contrasts[:, 0] if contrasts.shape[1] == 1 else contrasts
-    linear = contrasts @ coefficients
+    contrasts = jnp.broadcast_to(contrasts, (*contrasts.shape[:-2], *coefficients.T.shape))
+    linear = jnp.einsum("...ni,in->...n", contrasts, coefficients)
     if covariance is None:
         return Curve(points, link(linear))
 
-    def quadratic_form(rows: Array, matrices: Array) -> Array:
-        return jnp.einsum("...i,nij,...j->...n", rows, matrices, rows)
-
     # A coefficient with no finite variance spoils only the points that depend on it.
-    variances = jnp.diagonal(covariance, axis1=1, axis2=2)
-    spoiled = (contrasts != 0) @ ~jnp.isfinite(variances).T
-    variance = quadratic_form(contrasts, jnp.where(jnp.isfinite(covariance), covariance, 0))
+    finite = jnp.isfinite(covariance)
+    spoiled = jnp.einsum("...ni,ni->...n", contrasts != 0, ~jnp.diagonal(finite, 0, 1, 2))
+    covariance = jnp.where(finite, covariance, 0)
+    variance = jnp.einsum("...ni,nij,...nj->...n", contrasts, covariance, contrasts)
     error = jnp.where(spoiled, jnp.nan, safe_sqrt(jnp.maximum(variance, 0)))
     values, standard_error = jax.jvp(link, (linear,), (error,))
     reach = num_errors * error

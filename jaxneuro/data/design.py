@@ -77,13 +77,14 @@ class Design(eqx.Module):
         *,
         points: Any = None,
         link: Callable[[Array], Array] = jnp.exp,
+        history_means: Any = None,
         num_errors: float = 1.0,
     ) -> Curve:
         """Spikes per second while a covariate stays at `points`, and all else at its training mean.
 
         `points` spans the bounds of a `Tuning`'s basis by default; other groups need it. `link`
-        turns the linear predictor into a rate. Weights after the design's meet features of 0.
-        Other arguments are as in `filter`.
+        turns the linear predictor into a rate. `history_means` is the mean of each feature after
+        the design's, `(feature, neuron)`. Other arguments are as in `filter`.
         """
         part = self.parts[self._position(name)]
         if points is None and isinstance(part.term, Tuning):
@@ -91,11 +92,23 @@ class Design(eqx.Module):
         if np.ndim(points) != 1:
             raise ValueError(f"Give points=, a flat array of the values of {name!r} to read at.")
         contrasts = self._contrasts(name, part.departure_at(as_float(points)), params)
-        average = jnp.concatenate([other.average_input.ravel() for other in self.parts])
-        baseline = jnp.zeros(contrasts.shape[-1]).at[: average.size].set(average).at[-1].set(1)
-        return _curve(
-            points, contrasts + baseline[None, None], params, covariance, link, num_errors
-        )
+        contrasts += self._average_inputs(params, history_means).T[None, None]
+        return _curve(points, contrasts, params, covariance, link, num_errors)
+
+    def _average_inputs(
+        self, params: Any, history_means: Any
+    ) -> Float[Array, "coefficient neuron"]:
+        """What each coefficient multiplies on average in the training data."""
+        own = jnp.concatenate([part.average_input.reshape(-1, 1) for part in self.parts])
+        num_extra, num_neurons = len(params.weights) - len(own), len(params.bias)
+        extra = np.zeros((0, 1)) if history_means is None else history_means
+        if np.ndim(extra) and np.shape(extra) not in ((num_extra, 1), (num_extra, num_neurons)):
+            raise ValueError(
+                f"The weights have {num_extra} rows after the design's. Give history_means=, those "
+                f"features' means as {(num_extra, num_neurons)}, or 0 for no recent spikes."
+            )
+        blocks = ((own, len(own)), (as_float(extra), num_extra), (1.0, 1))
+        return jnp.vstack([jnp.broadcast_to(block, (size, num_neurons)) for block, size in blocks])
 
     def _position(self, name: str) -> int:
         if name not in self.names:
@@ -104,7 +117,7 @@ class Design(eqx.Module):
 
     def _contrasts(
         self, name: str, rows: Float[Array, "point channel column"], params: Any
-    ) -> Float[Array, "point channel coefficient"]:
+    ) -> Float[Array, "point channel 1 coefficient"]:
         """Put each channel's row on that channel's own coefficients."""
         num_weights, num_features = len(params.weights), sum(self.groups.values())
         if num_weights < num_features:
@@ -114,8 +127,8 @@ class Design(eqx.Module):
             )
         own = jnp.eye(rows.shape[1])[None, :, :, None] * rows[:, :, None]
         columns = self.columns(name)
-        padding = ((0, 0), (0, 0), (columns.start, num_weights + 1 - columns.stop))
-        return jnp.pad(own.reshape(*rows.shape[:2], -1), padding)
+        padding = ((0, 0), (0, 0), (0, 0), (columns.start, num_weights + 1 - columns.stop))
+        return jnp.pad(own.reshape(*rows.shape[:2], 1, -1), padding)
 
 
 def design(
