@@ -22,11 +22,16 @@ from jaxneuro.fitting.driver import fit
 from jaxneuro.fitting.restarts import best, fit_restarts
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
 from jaxneuro.models.gamma_poisson import GammaPoisson, GammaPoissonParams
+from jaxneuro.models.glm.model import GLM
+from jaxneuro.models.glm.params import GLMParams
+from jaxneuro.models.glm.priors import GroupLasso, Lasso, Ridge, Smooth
+from jaxneuro.models.glm.simulation import RunawayError
 from jaxneuro.models.protocol import Info, Model, Params, State
 from jaxneuro.models.states.hmm import HMMParams, PoissonHMM
 from jaxneuro.models.states.mixture import MixtureParams, PoissonMixture
 
 __all__ = [
+    "GLM",
     "BSpline",
     "Basis",
     "Comparison",
@@ -40,16 +45,22 @@ __all__ = [
     "Filter",
     "Fit",
     "FitError",
+    "GLMParams",
     "GammaPoisson",
     "GammaPoissonParams",
+    "GroupLasso",
     "HMMParams",
     "Info",
+    "Lasso",
     "MixtureParams",
     "Model",
     "Params",
     "PoissonHMM",
     "PoissonMixture",
     "RaisedCosine",
+    "Ridge",
+    "RunawayError",
+    "Smooth",
     "Spikes",
     "State",
     "Status",

@@ -24,7 +24,7 @@ def params_of(chain, scale=1):
 
 
 def short_trials(scale=1):
-    """Counts that follow no chain, so that at a large scale they contradict the structural zeros."""
+    """Counts that follow no chain, so at a large scale they contradict the structural zeros."""
     rng = np.random.default_rng(0)
     counts = [rng.poisson(scale * RATES[rng.integers(3, size=n)]).astype(float) for n in LENGTHS]
     counts[3][2] = counts[3][4, 0] = np.nan
@@ -85,7 +85,7 @@ def test_sampled_paths_follow_the_joint_posterior(chain):
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 def test_long_ragged_recordings_match_hmmlearn(chain, backend, monkeypatch):
-    """Accelerators cut time into blocks more readily. Each backend needs its own shape to retrace."""
+    """Accelerators cut time into blocks. Each backend needs its own shape to retrace."""
     lengths = [3001 if backend == "cpu" else 3002, 1234]
     params, model = params_of(chain), jn.PoissonHMM(3, concentration=1, rate=0)
     monkeypatch.setattr(jax, "default_backend", lambda: backend)

@@ -75,7 +75,8 @@ class Trials:
     def in_trial(self) -> Bool[Array, "trial time"]:
         """False at padding."""
         if self.ragged_lengths is None:
-            return jnp.ones(self.shape[:2], bool)
+            # The barrier stops XLA from folding sums of this constant at compile time, slowly.
+            return jnp.broadcast_to(jax.lax.optimization_barrier(jnp.array(True)), self.shape[:2])
         return jnp.arange(self.num_bins)[None] < self.ragged_lengths[:, None]
 
     @property

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import listed, refuse_entries
 from jaxneuro.data.trials import Trials
-from jaxneuro.evaluation.scores import _as_trials, _checked_predictions, _nonzero
+from jaxneuro.evaluation.scores import as_trials, checked_predictions, nonzero
 from jaxneuro.numerics.densities import safe_divide, safe_log
 from jaxneuro.numerics.tracing import as_float, compiled, is_traced
 
@@ -49,7 +49,7 @@ def _deviance_explained(
     counts = jnp.where(scored, data.counts, 0)
 
     def log_ratio(outcome: Array, mean: Array) -> Array:
-        return outcome * safe_log(outcome / _nonzero(mean), 0)
+        return outcome * safe_log(outcome / nonzero(mean), 0)
 
     def half_deviance(expected: Array) -> Array:
         # Hidden predictions go before the logarithm: masking a NaN later leaves a NaN gradient.
@@ -144,10 +144,10 @@ def _checked(
         raise ValueError(f"family is {family!r}. Give one of {listed(get_args(Family))}.")
     if (family == "negative_binomial") == (dispersion is None):
         raise ValueError('dispersion= and family="negative_binomial" go together. Give both.')
-    data = _as_trials(counts)
+    data = as_trials(counts)
     if data.real_valued:
         raise ValueError("The data are real-valued, but this measure of fit needs spike counts.")
-    expected = _checked_predictions(expected, data)
+    expected = checked_predictions(expected, data)
     if family == "bernoulli" and not is_traced(expected, observed := data.observed, data):
         mend = "A Bernoulli bin holds at most one spike. Use narrower bins or another family."
         for name, values in {"counts": data.counts, "expected_counts": expected}.items():

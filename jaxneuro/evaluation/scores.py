@@ -33,9 +33,9 @@ def bits_per_spike(
         counts_or_trials: `Trials`, or any counts that `jn.trials` takes. NaN is missing.
         per_neuron: Score each neuron by itself. One with no scored spike gets NaN.
     """
-    data = _as_trials(counts_or_trials)
+    data = as_trials(counts_or_trials)
     check_scorable(data, needs_spikes=not per_neuron)
-    return _bits_per_spike(_checked_predictions(expected_counts, data), data, per_neuron)
+    return _bits_per_spike(checked_predictions(expected_counts, data), data, per_neuron)
 
 
 def check_scorable(data: Trials, *, needs_spikes: bool = True, name: str = "The data") -> None:
@@ -52,7 +52,7 @@ def check_scorable(data: Trials, *, needs_spikes: bool = True, name: str = "The 
         )
 
 
-def _as_trials(counts: Any) -> Trials:
+def as_trials(counts: Any) -> Trials:
     if isinstance(counts, Trials):
         return counts
     data = trials(counts)
@@ -62,7 +62,7 @@ def _as_trials(counts: Any) -> Trials:
     return trials(data.counts, lengths=data.ragged_lengths, observed=~jnp.isnan(data.counts))
 
 
-def _checked_predictions(expected: Any, data: Trials) -> Float[Array, "trial time neuron"]:
+def checked_predictions(expected: Any, data: Trials) -> Float[Array, "trial time neuron"]:
     name = "expected_counts"
     if is_list_of_trials(expected):
         expected = stack_like(name, expected, data.lengths, data.num_bins)
@@ -90,9 +90,9 @@ def _bits_per_spike(
     scored = exposure > 0
     counts = jnp.where(scored, data.counts, 0)
     spikes, bins = counts.sum((0, 1)), exposure.sum((0, 1))
-    mean = _nonzero(spikes / jnp.where(bins > 0, bins, 1))[None, None]
+    mean = nonzero(spikes / jnp.where(bins > 0, bins, 1))[None, None]
     # Hidden predictions go before the logarithm: masking a NaN later leaves a NaN gradient.
-    expected = _nonzero(jnp.where(scored, expected, 1))
+    expected = nonzero(jnp.where(scored, expected, 1))
 
     # Each entry's difference is summed, since two float32 totals would cancel to rounding error.
     gain = counts * jnp.log(expected / mean) - exposure * (expected - mean)
@@ -102,5 +102,5 @@ def _bits_per_spike(
     return jnp.where(spikes > 0, nats / jnp.where(spikes > 0, spikes, 1), jnp.nan) / math.log(2)
 
 
-def _nonzero(expected: Float[Array, "..."]) -> Float[Array, "..."]:
+def nonzero(expected: Float[Array, "..."]) -> Float[Array, "..."]:
     return jnp.where(expected == 0, ZERO_STAND_IN, expected)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxneuro.data.checks import warn
 from jaxneuro.data.trials import Trials
 from jaxneuro.fitting.duplicates import warn_of_duplicates
 from jaxneuro.fitting.gradients import differentiable_fit
@@ -48,10 +49,10 @@ def fit(
         tol: Stop when the estimated remaining gain, in nats per observed entry, is below this.
             0 means "to rounding". By default, the model's `default_tol`, or 1e-7 of it in float64.
         unroll: Differentiate the steps taken, rather than the fixed point that they reached.
-        accelerate: Extrapolate between steps where the model allows. False gives plain EM.
+        accelerate: Use the model's fastest search. False repeats its plain `step`.
         progress: Show a progress bar. By default, for long fits on a terminal or in a notebook.
     """
-    problem = pose(model, data, init, max_steps, tol, accelerate)
+    problem = pose(model, data, init, max_steps, tol, accelerate, unroll)
     key = as_key(key)
     if is_transformed(problem, key):
         return differentiable_fit(problem, key, unroll)
@@ -61,11 +62,13 @@ def fit(
         raise FitError(result)
     if status != Status.CONVERGED:
         warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
+    for remark in model.remarks(result.diagnostics):
+        warn(remark)
     return result
 
 
 def pose(
-    model: Model, data: Trials, init: Any, max_steps: Any, tol: Any, accelerate: bool
+    model: Model, data: Trials, init: Any, max_steps: Any, tol: Any, accelerate: bool, unroll: bool
 ) -> Problem:
     """Check the arguments of a fit, and fill in the model's defaults."""
     if not isinstance(model, Model):
@@ -86,6 +89,7 @@ def pose(
         warn_of_duplicates(data)
     # Arrays made before a switch of precision would change type inside the loop.
     model, data, init = jax.tree.map(_in_precision, (model, data, init))
+    accelerate = accelerate and (model.unrolls_advance or not unroll)
     return Problem(model, data, init, as_float(tol), int(max_steps), accelerate)
 
 

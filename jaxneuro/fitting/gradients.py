@@ -31,7 +31,7 @@ def differentiable_fit(problem: Problem, key: PRNGKeyArray, unroll: bool) -> Fit
 def _implicit(problem: Problem, key: PRNGKeyArray) -> tuple[Fit, State]:
     search, constants = loop.begin(problem, key)
     search = loop.run_until(problem, constants, search, problem.max_steps + 1)
-    return loop.finish(problem, search), search.kept
+    return loop.finish(problem, constants, search), search.kept
 
 
 @_implicit.def_fwd
@@ -86,7 +86,7 @@ def _solve(operator: Any, target: Array) -> tuple[Array, Bool[Array, ""]]:
 @full_precision
 def _unrolled(problem: Problem, key: PRNGKeyArray) -> Fit:
     search, constants = loop.begin(problem, key)
-    return loop.finish(problem, loop.run_unrolled(problem, constants, search))
+    return loop.finish(problem, constants, loop.run_unrolled(problem, constants, search))
 
 
 @_unrolled.def_fwd

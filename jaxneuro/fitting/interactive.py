@@ -39,7 +39,7 @@ def run_interactively(
         except KeyboardInterrupt:
             if num_tried == 0:  # No state has been evaluated, so there is nothing to keep.
                 raise
-    return _finish(problem, search)
+    return _finish(problem, constants, search)
 
 
 def _progress_bar(label: str, progress: bool | None) -> Any:
@@ -68,8 +68,8 @@ def _run_until(problem: Problem, constants: Constants, search: Search, num_tried
 
 
 @compiled
-def _finish(problem: Problem, search: Search) -> Fit:
-    return _each(lambda one: loop.finish(problem, one), search)
+def _finish(problem: Problem, constants: Constants, search: Search) -> Fit:
+    return _each(lambda one: loop.finish(problem, constants, one), search)
 
 
 def _each(function: Callable[[Search], Any], search: Search) -> Any:

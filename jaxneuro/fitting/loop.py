@@ -74,7 +74,11 @@ def take_step(problem: Problem, constants: Constants, search: Search) -> Search:
     """Evaluate the candidate, keep it if it is good, and propose the next."""
     model, tried, momentum = problem.model, search.candidate, search.momentum
     tolerance = problem.tol * constants.num_observed
-    stepped, info = model.advance(replace(tried, cache=constants.cache), problem.data, tolerance)
+    state = replace(tried, cache=constants.cache)
+    if problem.accelerate:
+        stepped, info = model.advance(state, problem.data, tolerance)
+    else:
+        stepped, info = model.step(state, problem.data)
     stepped = replace(stepped, cache=None)
 
     magnitude = jnp.maximum(jnp.abs(info.objective), constants.num_observed)
@@ -136,7 +140,7 @@ def run_unrolled(problem: Problem, constants: Constants, search: Search) -> Sear
     return repeated(repeated(lambda search: take_step(problem, constants, search)))(search)
 
 
-def finish(problem: Problem, search: Search) -> Fit:
+def finish(problem: Problem, constants: Constants, search: Search) -> Fit:
     """The result so far. A search that is still running counts as interrupted."""
     params = problem.model.finalize(search.kept, problem.data)
     arrays = jax.tree.leaves(eqx.filter(params, eqx.is_inexact_array))
@@ -146,4 +150,6 @@ def finish(problem: Problem, search: Search) -> Fit:
     tried = jnp.arange(len(search.trace)) < search.num_tried
     trace = jnp.where(tried, search.trace, search.objective)
     num_steps = jnp.maximum(search.num_tried - 1, 0)
-    return Fit(params, search.objective, trace, num_steps, status.astype(jnp.int32))
+    final = jax.lax.stop_gradient(State(params, cache=constants.cache))
+    diagnostics = problem.model.diagnose(final, problem.data)
+    return Fit(params, search.objective, trace, num_steps, status.astype(jnp.int32), diagnostics)

@@ -1,6 +1,7 @@
 """Many fits from different starting points, as one batched program."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -42,7 +43,7 @@ def fit_restarts(
             member, they run one at a time. Other arguments are those of `jn.fit`.
     """
     check_size("num_restarts", num_restarts)
-    problem = pose(model, data, None, max_steps, tol, accelerate)
+    problem = pose(model, data, None, max_steps, tol, accelerate, unroll)
     keys = jax.random.split(as_key(key), num_restarts)
     batch_size = _default_batch_size(problem) if batch_size is None else batch_size
     check_size("batch_size", batch_size)
@@ -103,7 +104,7 @@ def _default_batch_size(problem: Problem) -> int:
 def _marked_interrupted(fit: Fit) -> Fit:
     """Ctrl-C fell between two batches. Callers learn of it from the status."""
     status = np.where(fit.failed, fit.status, Status.INTERRUPTED).astype(np.int32)
-    return Fit(fit.params, fit.objective, fit.trace, fit.num_steps, jnp.asarray(status))
+    return replace(fit, status=jnp.asarray(status))
 
 
 def _warn_unless_converged(fits: Fit) -> None:

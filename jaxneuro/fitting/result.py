@@ -44,6 +44,7 @@ class Fit(eqx.Module):
         trace: `trace[i]` is the objective after `i` steps. Past `num_steps` it stays level.
         num_steps: The number of steps taken.
         status: Why the fit stopped, as a `jn.Status`.
+        diagnostics: What this kind of model reports about its fits. See its page.
     """
 
     params: Any
@@ -51,6 +52,7 @@ class Fit(eqx.Module):
     trace: Float[Array, " max_steps+1"]
     num_steps: Int[Array, ""]
     status: Int[Array, ""]
+    diagnostics: dict[str, Array] = eqx.field(default_factory=dict)
 
     @property
     def converged(self) -> Bool[Array, ""]:

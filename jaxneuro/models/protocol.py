@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any, ClassVar, TypeVar, cast
 
 import equinox as eqx
-import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxneuro.data.trials import Trials
+from jaxneuro.numerics.sampling import sample_poisson
 from jaxneuro.numerics.tracing import compiled, is_traced
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -69,6 +69,8 @@ class Model(eqx.Module):
     default_max_steps: ClassVar[int] = 2000
     default_tol: ClassVar[float] = 1e-8
     accepts_real_values: ClassVar[bool] = False
+    unrolls_advance: ClassVar[bool] = True
+    """Whether `advance` is differentiable. If not, `unroll=True` repeats `step` instead."""
 
     def __hash__(self) -> int:
         # `jax.jit(model.step)` hashes the model, and array leaves have no hash.
@@ -152,6 +154,14 @@ class Model(eqx.Module):
         """The parameters to report, in canonical form. Differentiable, and keeps the objective."""
         return state.params
 
+    def diagnose(self, state: State, data: Trials) -> dict[str, Array]:
+        """Flags or counts for `fit.diagnostics`, from the final parameters and the cache."""
+        return {}
+
+    def remarks(self, diagnostics: dict[str, Array]) -> list[str]:
+        """What in the diagnostics a user must know. An eager fit gives each as a warning."""
+        return []
+
     def restart_bytes(self, data: Trials) -> int:
         """Roughly the memory that each of many simultaneous fits needs."""
         return 8 * data.counts.size * data.counts.dtype.itemsize
@@ -208,4 +218,4 @@ def sample_counts(
     key: PRNGKeyArray, expected: Float[Array, "#trial #time neuron"], like: Trials
 ) -> Trials:
     """Poisson counts in the trials of `like`, given the expected counts of fully exposed bins."""
-    return like.with_counts(jax.random.poisson(key, expected * like.exposure))
+    return like.with_counts(sample_poisson(key, expected * like.exposure))

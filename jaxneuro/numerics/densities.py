@@ -39,16 +39,31 @@ def poisson_log_pmf(counts: Float[Array, "*#shape"], means: Float[Array, "*#shap
     """
     shifted = counts + _SHIFT
     inverse = 1 / shifted
-    series = inverse * sum(term * inverse ** (2 * n) for n, term in enumerate(_STIRLING))
     rising = math.prod(((counts + j) * inverse for j in range(1, _SHIFT)), start=jnp.sqrt(inverse))
     ratio = positive(means) * inverse
     # Near 1 the ratio's rounding error, times a large count, would swamp the result.
     rounding = jnp.where(abs(ratio - 1) < 0.5, (means - shifted) * inverse - (ratio - 1), 0)
     log_pmf = counts * (jnp.log(ratio) + rounding) + (shifted - means)
-    log_pmf += jnp.log(rising) - series - 0.5 * math.log(2 * math.pi)
+    log_pmf += jnp.log(rising) - _stirling_remainder(inverse) - 0.5 * math.log(2 * math.pi)
     # Exact at zero, where the first term is there only for its slope in the counts.
     at_zero = counts * (jnp.log(positive(means)) + jnp.euler_gamma) - means
     return jnp.where(counts == 0, at_zero, log_pmf)
+
+
+def log_rising_ratio(base: Float[Array, "*#shape"], counts: Float[Array, "*#shape"]) -> Array:
+    """log Γ(r + y) − log Γ(r) − y log r, which vanishes as r grows while its terms do not."""
+    shifted = base + _SHIFT
+    # Γ(r + y) / Γ(r) is Γ(r + 9 + y) / Γ(r + 9) over nine factors, taken in threes for range.
+    growth = [counts / (base + j) for j in range(_SHIFT)]
+    threes = zip(growth[::3], growth[1::3], growth[2::3], strict=True)
+    factors = sum(jnp.log1p(a + (1 + a) * (b + c + b * c)) for a, b, c in threes)
+    series = _stirling_remainder(1 / (shifted + counts)) - _stirling_remainder(1 / shifted)
+    stirling = (shifted + counts - 0.5) * jnp.log1p(counts / shifted) - counts + series
+    return stirling + counts * jnp.log1p(_SHIFT / base) - factors
+
+
+def _stirling_remainder(inverse: Array) -> Array:
+    return inverse * sum(term * inverse ** (2 * n) for n, term in enumerate(_STIRLING))
 
 
 def gamma_log_density(values: Array, concentration: Array, rate: Array) -> Array:

@@ -89,6 +89,20 @@ def sample_path(chain: Chain, key: PRNGKeyArray) -> Int[Array, "trial time"]:
     return _trace_back(chain, scores + jax.random.gumbel(key, scores.shape, scores.dtype))
 
 
+def sample_prior(
+    initial: Array, transitions: Array, key: PRNGKeyArray, shape: tuple[int, ...]
+) -> Int[Array, "trial time"]:
+    """Paths of the chain itself, with no evidence."""
+    log_rows = LOG.encode(jnp.vstack([transitions, initial]))
+
+    def choose(previous: Array, noise: Array) -> tuple[Array, Array]:
+        state = (log_rows[previous] + noise).argmax(-1)
+        return state, state
+
+    noise = jax.random.gumbel(key, (*shape[::-1], len(initial)), initial.dtype)
+    return jax.lax.scan(choose, jnp.full(shape[0], len(initial)), noise)[1].T
+
+
 def _in_exact_arithmetic(run: Callable[[Semiring], Any], chain: Chain) -> Any:
     """Use plain probabilities unless underflow could change the answer.
 

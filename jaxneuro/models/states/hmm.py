@@ -205,9 +205,7 @@ class PoissonHMM(StateModel):
         return safe_log(jnp.hstack([params.initial[states[:, :1]], later]), -jnp.inf)
 
     def _sample_states(self, params: HMMParams, key: PRNGKeyArray, like: Trials) -> Array:
-        nothing_seen = jnp.zeros((*like.shape[:2], self.num_states))
-        chain = markov.Chain(params.initial, params.transitions, nothing_seen, like.in_trial)
-        return markov.sample_path(chain, key)
+        return markov.sample_prior(params.initial, params.transitions, key, like.shape[:2])
 
 
 def _chain(params: HMMParams, data: Trials, baseline: Baseline) -> markov.Chain:

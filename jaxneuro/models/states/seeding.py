@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
@@ -62,10 +63,13 @@ def _sample_windows(
     The number of windows is fixed, so neither the cost nor the draw depends on size or padding.
     """
     entries, neurons = data.exposure_factors()
-    rank = jnp.cumsum(entries.max(-1).ravel() > 0)
     offset = jax.random.uniform(key, dtype=jnp.float32)
-    wanted = ((jnp.arange(_NUM_WINDOWS) + offset) / _NUM_WINDOWS * rank[-1]).astype(rank.dtype)
-    flat = jnp.searchsorted(rank, jnp.minimum(wanted + 1, rank[-1]))
+    seen = entries.max(-1).ravel() > 0
+    num_seen = seen.sum()
+    flat = ((jnp.arange(_NUM_WINDOWS) + offset) / _NUM_WINDOWS * num_seen).astype(int)
+    flat = jnp.minimum(flat, num_seen - 1)
+    if data.ragged_lengths is not None or np.ndim(data.mask) == 3:
+        flat = jnp.searchsorted(jnp.cumsum(seen), flat + 1)
     trials, first_bins = jnp.divmod(flat, data.num_bins)
 
     lags = jnp.arange(longest_window)[None]

@@ -1,0 +1,1 @@
+"""Generalised linear models: what drives each neuron."""

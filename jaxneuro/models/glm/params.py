@@ -1,0 +1,47 @@
+"""A GLM's parameters, and the same numbers as the solver's rows of coefficients."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxneuro.models.protocol import Params
+from jaxneuro.numerics.regression.objective import Coefficients, Regression
+from jaxneuro.numerics.tracing import as_float, as_float_or_none
+
+
+class GLMParams(Params):
+    """
+    Attributes:
+        weights: Rows for the inputs, then for coupling (by source, then by basis function), then
+            for each neuron's own history.
+        bias: Under the exp link, in log spikes per second.
+        dispersion: Of the negative binomial family: variance = mean + mean² / dispersion.
+        mean_counts: With history or coupling, what stands in for a count that is not known.
+    """
+
+    weights: Float[Array, "feature neuron"] = eqx.field(converter=as_float)
+    bias: Float[Array, " neuron"] = eqx.field(converter=as_float)
+    dispersion: Float[Array, " neuron"] | None = eqx.field(converter=as_float_or_none, default=None)
+    mean_counts: Float[Array, " neuron"] | None = eqx.field(
+        converter=as_float_or_none, default=None
+    )
+
+    @property
+    def num_neurons(self) -> int:
+        return self.bias.shape[-1]
+
+    def coefficients(self) -> Coefficients:
+        """Each neuron's weights, bias and any log dispersion, in one row."""
+        extra = [] if self.dispersion is None else [jnp.log(self.dispersion)]
+        return jnp.column_stack([self.weights.T, self.bias, *extra])
+
+
+def params_from(coefficients: Coefficients, problem: Regression, has_history: bool) -> GLMParams:
+    weights, bias, log_dispersion = problem.split(coefficients)
+    return GLMParams(
+        weights.T,
+        bias,
+        dispersion=None if log_dispersion is None else jnp.exp(log_dispersion),
+        mean_counts=problem.mean_counts if has_history else None,
+        bin_width=problem.family.bin_width,
+    )

@@ -1,0 +1,101 @@
+"""Which prior falls on which rows of the weights."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxneuro.models.glm.priors import Distribution, GroupLasso, Lasso, Prior
+from jaxneuro.numerics.regression.objective import SmoothPrior
+from jaxneuro.numerics.regression.sparsity import Sparsity
+
+
+class Group(NamedTuple):
+    """Consecutive rows of the weights, in equal blocks."""
+
+    name: str
+    start: int
+    stop: int
+    block_size: int
+
+
+class PlacedPriors(SmoothPrior):
+    """Each prior, with the range of rows that it covers. Their log densities add."""
+
+    priors: list[Prior]
+    ranges: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    groups: tuple[Group, ...] = eqx.field(static=True)
+    num_neurons: int = eqx.field(static=True)
+
+    @property
+    def blocks(self) -> Int[np.ndarray, " feature"]:
+        """For each row, the first row of its block."""
+        rows = [
+            np.arange(group.stop - group.start) // group.block_size * group.block_size + group.start
+            for group in self.groups
+        ]
+        return np.concatenate(rows)
+
+    def _placed(self) -> list[tuple[Prior, slice]]:
+        return [(prior, slice(*rows)) for prior, rows in zip(self.priors, self.ranges, strict=True)]
+
+    def __call__(self, weights: Float[Array, " feature"], neuron: Int[Array, ""]) -> Array:
+        terms = [
+            prior.log_density(weights[rows], self.blocks[rows], neuron, self.num_neurons)
+            for prior, rows in self._placed()
+        ]
+        return jnp.stack(terms).sum()
+
+    def start(self) -> Float[Array, "neuron feature"]:
+        weights = jnp.zeros((len(self.blocks), self.num_neurons))
+        for prior, rows in self._placed():
+            weights = weights.at[rows].add(prior.start(weights[rows].shape))
+        return weights.T
+
+    def sparsity(self, num_coefficients: int) -> Sparsity | None:
+        lassos = [(prior, rows) for prior, rows in self._placed() if isinstance(prior, Lasso)]
+        if not lassos:
+            return None
+        strengths = jnp.zeros((2, self.num_neurons, num_coefficients))
+        for prior, rows in lassos:
+            added = prior.strengths(self.blocks[rows], self.num_neurons).T
+            strengths = strengths.at[int(isinstance(prior, GroupLasso)), :, rows].add(added)
+        blocks = np.r_[self.blocks, len(self.blocks) : num_coefficients]
+        return Sparsity(strengths[0], strengths[1], jnp.tile(blocks, (self.num_neurons, 1)))
+
+
+def as_priors(prior: Any) -> dict[str, list[Prior]]:
+    """Lists of priors by group name, where "" names all the weights."""
+
+    def listed(given: Any) -> list[Prior]:
+        if given is None:
+            return []
+        if isinstance(given, list | tuple):
+            return [one for item in given for one in listed(item)]
+        if isinstance(given, Prior) or hasattr(given, "log_prob"):
+            return [given if isinstance(given, Prior) else Distribution(given)]
+        raise TypeError(
+            f"prior holds {given!r}. Give a prior such as jn.Ridge(1.0), a TensorFlow Probability "
+            "distribution, a list of them, or a dict of those by group."
+        )
+
+    by_group = prior if isinstance(prior, Mapping) else {"": prior}
+    return {name: listed(given) for name, given in by_group.items()}
+
+
+def place(
+    priors: dict[str, list[Prior]], groups: tuple[Group, ...], num_neurons: int
+) -> PlacedPriors | None:
+    ranges = {group.name: (group.start, group.stop) for group in groups}
+    for name in priors.keys() - ranges.keys() - {""}:
+        raise ValueError(f"prior names the group {name!r}, but the groups are {list(ranges)}.")
+    ranges[""] = (0, groups[-1].stop if groups else 0)
+    placed = [(prior, ranges[name]) for name, listed in priors.items() for prior in listed]
+    if not placed or not groups:
+        return None
+    return PlacedPriors(
+        [p for p, _ in placed], tuple(rows for _, rows in placed), groups, num_neurons
+    )

@@ -1,0 +1,84 @@
+"""Draw spikes from a GLM, with feedback."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.models.glm.params import GLMParams
+from jaxneuro.numerics.regression.objective import Regression
+from jaxneuro.numerics.tracing import is_traced
+
+# Feedback has run away when it multiplies the intensity this much, to this many spikes in a bin.
+_RUNAWAY_GAIN = 1e3
+_RUNAWAY_INTENSITY = 100.0
+
+
+class RunawayError(RuntimeError):
+    """A self-exciting model exploded in simulation."""
+
+
+def simulate(
+    problem: Regression, params: GLMParams, like: Trials, key: PRNGKeyArray
+) -> Float[Array, "trial time neuron"]:
+    """Counts, which are infinite from the bin at which a trial's feedback runs away."""
+    family, history, num_inputs = (
+        problem.family,
+        problem.design.history,
+        problem.design.shared.shape[1],
+    )
+    drives = problem.design.shared @ params.weights[:num_inputs] + params.bias[None]
+    drives = drives.reshape(like.shape)
+    if history is None:
+        return family.sample(key, family.mean(drives) * like.exposure, params.dispersion)
+
+    coupled, own = jnp.split(params.weights[num_inputs:], [history.num_coupled])
+
+    def feedback(past: Float[Array, "trial lag neuron"]) -> Float[Array, "trial neuron"]:
+        total = jnp.zeros_like(past[:, 0])
+        if (basis := history.coupling_basis) is not None:
+            features = jnp.einsum("bls,lj->bsj", past[:, : len(basis), history.sources], basis)
+            total += features.reshape(len(past), -1) @ coupled
+        if (basis := history.own_basis) is not None:
+            total += (past[:, : len(basis)] * (basis @ own)[None]).sum(1)
+        return total
+
+    def draw(carry: tuple[Array, Array], inputs: tuple[Array, Array, Array]) -> tuple:
+        (past, exploded), (external, exposure, key) = carry, inputs
+        drive = external + feedback(past)
+        limit = family.log_intensity(external + resting) + math.log(_RUNAWAY_GAIN)
+        excessive = family.log_intensity(drive) > jnp.maximum(limit, math.log(_RUNAWAY_INTENSITY))
+        exploded |= (excessive & (exposure > 0)).any(-1, keepdims=True)
+        counts = family.sample(
+            key, jnp.where(exploded, 0, family.mean(drive) * exposure), params.dispersion
+        )
+        latest = counts + (1 - exposure) * history.mean_counts[None]
+        past = jnp.concatenate([latest[:, None], past[:, :-1]], 1)
+        return (past, exploded), jnp.where(exploded, jnp.inf, counts)
+
+    shape = (like.num_trials, max(map(len, history.bases)), like.num_neurons)
+    before = jnp.broadcast_to(history.mean_counts, shape)
+    resting = feedback(before)
+    inputs = (
+        drives.swapaxes(0, 1),
+        like.exposure.swapaxes(0, 1),
+        jax.random.split(key, like.num_bins),
+    )
+    start = (before, jnp.zeros((like.num_trials, 1), bool))
+    return jax.lax.scan(draw, start, inputs)[1].swapaxes(0, 1)
+
+
+def refuse_runaway(data: Trials) -> None:
+    if is_traced(data):
+        return
+    exploded = np.isinf(data.counts).any(-1)
+    if exploded.any():
+        trial, first_bin = np.argwhere(exploded)[0]
+        raise RunawayError(
+            f"The simulation ran away in {exploded.any(-1).sum()} of {len(data)} trials, first in "
+            f"trial {trial} at bin {first_bin}: its own spikes raised a rate over a thousandfold. "
+            'Fit with a stronger prior on history and coupling, or with link="softplus".'
+        )

@@ -1,0 +1,48 @@
+"""Limited-memory BFGS directions, for maximising."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxneuro.numerics.densities import safe_divide
+from jaxneuro.numerics.tracing import select
+
+
+class Memory(NamedTuple):
+    """Recent steps, newest first, and how far the gradient fell over each. Unused rows are zero."""
+
+    steps: Float[Array, "memory coordinate"]
+    falls: Float[Array, "memory coordinate"]
+
+
+def empty_memory(length: int, size: int) -> Memory:
+    return Memory(jnp.zeros((length, size)), jnp.zeros((length, size)))
+
+
+def remember(memory: Memory, step: Array, fall: Array) -> Memory:
+    """Add a step, unless it met no curvature: that would make the next direction go downhill."""
+    pushed = jax.tree.map(lambda new, old: jnp.vstack([new, old[:-1]]), Memory(step, fall), memory)
+    return select((step * fall).sum() > jnp.finfo(step.dtype).tiny ** 0.4, pushed, memory)
+
+
+def ascent_direction(
+    memory: Memory, gradient: Float[Array, " coordinate"], curvature: Float[Array, " coordinate"]
+) -> Float[Array, " coordinate"]:
+    """The inverse Hessian times the gradient, starting from a rescaled diagonal `curvature`."""
+    products = (memory.steps * memory.falls).sum(-1)
+    pairs = (memory.steps, memory.falls, safe_divide(jnp.ones_like(products), products, 0.0))
+
+    def remove(residual: Array, pair: tuple) -> tuple[Array, Array]:
+        step, fall, inverse = pair
+        share = inverse * (step * residual).sum()
+        return residual - share * fall, share
+
+    def restore(direction: Array, pair: tuple) -> tuple[Array, None]:
+        step, fall, inverse, share = pair
+        return direction + (share - inverse * (fall * direction).sum()) * step, None
+
+    residual, shares = jax.lax.scan(remove, gradient, pairs)
+    scale = safe_divide(products[0], (memory.falls[0] ** 2 / curvature).sum(), 1.0)
+    return jax.lax.scan(restore, scale * residual / curvature, (*pairs, shares), reverse=True)[0]

@@ -1,0 +1,159 @@
+"""Which way one neuron should step.
+
+Steps and gradients here are centred: the bias stands for the drive at the features' mean.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxneuro.numerics import lbfgs
+from jaxneuro.numerics.densities import positive
+from jaxneuro.numerics.regression.geometry import Geometry
+from jaxneuro.numerics.regression.objective import Regression
+from jaxneuro.numerics.regression.sparsity import Sparsity
+
+Vector = Float[Array, " coefficient"]
+Square = Float[Array, "coefficient coefficient"]
+
+
+class Direction(NamedTuple):
+    """A step, the same in whitened coordinates, and what it should gain."""
+
+    step: Vector
+    whitened: Vector
+    gain: Float[Array, ""]
+
+
+class Neuron(NamedTuple):
+    """One neuron's view of the population's problem."""
+
+    problem: Regression
+    geometry: Geometry
+    index: Int[Array, ""]  # type: ignore[assignment]
+
+    @property
+    def sparsity(self) -> Sparsity | None:
+        return jax.tree.map(lambda rows: rows[self.index], self.problem.sparsity)
+
+    @property
+    def free(self) -> Float[Array, " feature"]:
+        free, ones = self.problem.free, jnp.ones(len(self.geometry.basis))
+        return ones if free is None else ones * free[self.index]
+
+    @property
+    def center(self) -> Float[Array, " feature"]:
+        return self.geometry.centers[self.index]
+
+    def centered(self, gradient: Vector) -> Vector:
+        of_bias = self.problem.split(gradient)[1]
+        return _on_weights(
+            lambda weights: (weights - self.center * of_bias) * self.free, gradient, self.center
+        )
+
+    def uncentered(self, step: Vector) -> Vector:
+        return step.at[len(self.center)].add(-self.center @ self.problem.split(step)[0])
+
+    def whiten(self, gradient: Vector) -> Vector:
+        return _on_weights(lambda weights: weights @ self.geometry.basis, gradient, self.center)
+
+    def unwhiten(self, step: Vector) -> Vector:
+        return _on_weights(
+            lambda weights: self.geometry.basis @ weights * self.free, step, self.center
+        )
+
+    def information(self, point: Vector, gradient: Vector) -> Array:
+        """The curvature in the bias, and in any log dispersion, at a constant rate."""
+        mean, exposed = self.problem.mean_counts[self.index], self.problem.exposed[self.index]
+        log_dispersion = self.problem.split(point)[2]
+        curvatures = [exposed * self.problem.family.information(mean, log_dispersion)]
+        if log_dispersion is not None:
+            # Adding the slope limits a step to a factor of e, where this estimate is poor.
+            share = mean / (mean + jnp.exp(log_dispersion))
+            curvatures.append(exposed * share**2 / 2 + abs(gradient[-1]))
+        return positive(jnp.stack(curvatures))
+
+    def curvature(self, point: Vector, gradient: Vector) -> Vector:
+        """The diagonal of the approximate Hessian, in whitened coordinates."""
+        geometry, information = self.geometry, self.information(point, gradient)
+        of_weights = information[0] * geometry.whitened_variances[self.index]
+        of_weights += geometry.stiffness[self.index] * geometry.whitened_prior
+        return jnp.concatenate([jnp.where(of_weights > 0, positive(of_weights), 1), information])
+
+    def hessian(self, point: Vector, basis: Float[Array, "feature feature"]) -> Square:
+        """The exact negative Hessian of the smooth log posterior, for weights in `basis`."""
+        basis = basis * self.free[:, None]
+        likelihood = self.problem.likelihood_curvature(
+            point, self.index, lambda features: (features - self.center[None]) @ basis
+        )
+        whole = jnp.eye(len(point)).at[: len(basis), : len(basis)].set(basis)
+        prior = jax.hessian(self.problem.smooth_log_prior)(point, self.index)
+        return likelihood - whole.T @ prior @ whole
+
+    def quasi_newton(self, point: Vector, gradient: Vector, memory: lbfgs.Memory) -> Direction:
+        if self.sparsity is None:
+            curvature = self.curvature(point, gradient)
+            return self._smooth(
+                lbfgs.ascent_direction(memory, self.whiten(gradient), curvature), gradient
+            )
+
+        geometry, information = self.geometry, self.information(point, gradient)
+        scale = jnp.sqrt(information[0] * geometry.variances[self.index]) * self.free
+        stiffness = geometry.stiffness[self.index] * self.free
+
+        def bend(step: Vector) -> Vector:
+            weights, rest = jnp.split(step, [len(scale)])
+            bent = scale * (geometry.covariance @ (scale * weights))
+            if self.problem.prior is not None:
+                bent += stiffness * (geometry.prior @ weights)
+            return jnp.concatenate([bent, information * rest])
+
+        diagonal = scale**2 * jnp.diagonal(geometry.covariance) + stiffness * jnp.diagonal(
+            geometry.prior
+        )
+        return self._sparse(
+            self.sparsity, point, gradient, bend, jnp.concatenate([diagonal, information])
+        )
+
+    def newton(self, point: Vector, gradient: Vector) -> Direction:
+        smooth, size = self.sparsity is None, len(self.center)
+        varies = jnp.diagonal(self.geometry.covariance + self.geometry.prior) > 0
+        hessian = self.hessian(point, self.geometry.basis if smooth else jnp.diag(varies * 1.0))
+        if self.problem.family.has_dispersion:  # The only coefficient in which it is not concave.
+            hessian = hessian.at[-1, -1].max(abs(gradient[-1]))
+        if self.sparsity is not None:
+            return self._sparse(self.sparsity, point, gradient, hessian.dot, jnp.diagonal(hessian))
+
+        # A little damping settles directions that this neuron's own bins leave undetermined.
+        approximate = jnp.diag(jax.lax.stop_gradient(self.curvature(point, gradient)))
+        eps = jnp.finfo(point.dtype).eps
+        hessian += eps * (10 * approximate + (size + 1) * jnp.diag(jnp.diagonal(hessian)))
+        definite = jnp.isfinite(jnp.linalg.cholesky(jax.lax.stop_gradient(hessian))).all()
+        factor = jnp.linalg.cholesky(jnp.where(definite, hessian, approximate))
+        return self._smooth(
+            jax.scipy.linalg.cho_solve((factor, True), self.whiten(gradient)), gradient
+        )
+
+    def penalty_change(self, point: Vector, step: Vector) -> Array | float:
+        """Taken term by term, to resolve changes far below the penalty's own rounding."""
+        if self.sparsity is None:
+            return 0.0
+        return (self.sparsity.terms(point + step) - self.sparsity.terms(point)).sum()
+
+    def _smooth(self, whitened: Vector, gradient: Vector) -> Direction:
+        return Direction(self.unwhiten(whitened), whitened, whitened @ self.whiten(gradient) / 2)
+
+    def _sparse(
+        self, sparsity: Sparsity, point: Vector, gradient: Vector, bend: Callable, diagonal: Vector
+    ) -> Direction:
+        step = sparsity.maximize(point, gradient, bend, diagonal)
+        gain = step @ (gradient - bend(step) / 2) - self.penalty_change(point, step)
+        return Direction(step, jnp.zeros_like(step), gain)
+
+
+def _on_weights(function: Callable[[Array], Array], vector: Vector, like: Array) -> Vector:
+    weights, rest = jnp.split(vector, [len(like)])
+    return jnp.concatenate([function(weights), rest])

@@ -1,0 +1,80 @@
+"""Lasso and group lasso penalties, and quadratic problems under them."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxneuro.numerics.densities import positive, safe_divide, safe_sqrt
+
+_POWER_ITERATIONS = 15
+_PROXIMAL_ITERATIONS = 150
+
+
+class Sparsity(eqx.Module):
+    """Σ lasso × |coefficient| + Σ group_lasso × ‖block‖. The methods take one neuron's rows.
+
+    `group_lasso` is equal throughout a block.
+    """
+
+    lasso: Float[Array, "*neuron coefficient"]
+    group_lasso: Float[Array, "*neuron coefficient"]
+    blocks: Int[Array, "*neuron coefficient"]
+
+    def terms(self, values: Float[Array, " coefficient"]) -> Float[Array, " coefficient"]:
+        """Each coefficient's share of the penalty."""
+        sizes = self._over_block(jnp.ones_like(values))
+        return self.lasso * abs(values) + self.group_lasso * self._norms(values) / sizes
+
+    def pinned(self, values: Float[Array, " coefficient"]) -> Array:
+        """Where the penalty holds a coefficient at exactly zero."""
+        alone = (self.lasso > 0) & (values == 0)
+        return alone | (self.group_lasso > 0) & (self._norms(values) == 0)
+
+    def maximize(
+        self,
+        start: Float[Array, " coefficient"],
+        gradient: Float[Array, " coefficient"],
+        bend: Callable[[Array], Array],
+        diagonal: Float[Array, " coefficient"],
+    ) -> Float[Array, " coefficient"]:
+        """The step d that maximises gradient·d − ½ d·bend(d) − penalty(start + d).
+
+        This is accelerated proximal gradient ascent with restarts, scaled by the diagonal.
+        """
+        block_mean = self._over_block(diagonal) / self._over_block(jnp.ones_like(diagonal))
+        diagonal = jnp.where(self.group_lasso > 0, block_mean, diagonal)
+        scale = safe_divide(jnp.ones_like(diagonal), safe_sqrt(diagonal), 0.0)
+
+        def amplify(_: int, vector: Array) -> Array:
+            return scale * bend(scale * vector / positive(safe_sqrt((vector**2).sum())))
+
+        probe = 1 + 0.5 * jnp.cos(jnp.arange(len(start), dtype=start.dtype) ** 2)
+        largest = safe_sqrt((jax.lax.fori_loop(0, _POWER_ITERATIONS, amplify, probe) ** 2).sum())
+        rates = scale**2 / jnp.maximum(1.2 * largest, 1)
+
+        def ascend(_: int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            step, ahead, streak = carry
+            following = (
+                self._shrink(start + (ahead + rates * (gradient - bend(ahead))), rates) - start
+            )
+            streak = jnp.where(
+                ((following - ahead) * (following - step) * diagonal).sum() < 0, 0, streak + 1
+            )
+            return following, following + streak / (streak + 3) * (following - step), streak
+
+        zeros = jnp.zeros_like(start)
+        return jax.lax.fori_loop(0, _PROXIMAL_ITERATIONS, ascend, (zeros, zeros, zeros[0]))[0]
+
+    def _shrink(self, values: Array, rates: Array) -> Array:
+        values = jnp.sign(values) * jnp.maximum(abs(values) - rates * self.lasso, 0)
+        kept = 1 - safe_divide(rates * self.group_lasso, self._norms(values), 0.0)
+        return values * jnp.maximum(kept, 0)
+
+    def _norms(self, values: Array) -> Array:
+        return safe_sqrt(self._over_block(values**2))
+
+    def _over_block(self, values: Array) -> Array:
+        return jax.ops.segment_sum(values, self.blocks, len(values))[self.blocks]
