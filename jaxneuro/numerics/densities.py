@@ -43,10 +43,11 @@ def poisson_log_pmf(counts: Float[Array, "*#shape"], means: Float[Array, "*#shap
     ratio = positive(means) * inverse
     # Near 1 the ratio's rounding error, times a large count, would swamp the result.
     rounding = jnp.where(abs(ratio - 1) < 0.5, (means - shifted) * inverse - (ratio - 1), 0)
-    log_pmf = counts * (jnp.log(ratio) + rounding) + (shifted - means)
+    log_ratio = jnp.log(ratio)
+    log_pmf = counts * (log_ratio + rounding) + (shifted - means)
     log_pmf += jnp.log(rising) - _stirling_remainder(inverse) - 0.5 * math.log(2 * math.pi)
     # Exact at zero, where the first term is there only for its slope in the counts.
-    at_zero = counts * (jnp.log(positive(means)) + jnp.euler_gamma) - means
+    at_zero = counts * (log_ratio + math.log(_SHIFT) + jnp.euler_gamma) - means
     return jnp.where(counts == 0, at_zero, log_pmf)
 
 

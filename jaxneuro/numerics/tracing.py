@@ -34,7 +34,13 @@ def to_device(values: Any, dtype: Any) -> Array:
     """A JAX array of this type that shares no memory with the caller's mutable one."""
     if is_traced(values) or (isinstance(values, jax.Array) and values.dtype == dtype):
         return jnp.asarray(values, dtype)
-    return jax.device_put(np.array(values, dtype, order="C"))
+    values, dtype = np.asarray(values), np.dtype(dtype)
+    # On a CPU, JAX adopts a buffer that is aligned to 64 bytes, and would copy any other again.
+    raw = np.empty(values.size * dtype.itemsize + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    copy = raw[start : start + len(raw) - 64].view(dtype).reshape(values.shape)
+    np.copyto(copy, values, casting="unsafe")
+    return jax.device_put(copy)
 
 
 def as_float(values: ArrayLike | Any) -> Float[Array, "..."]:

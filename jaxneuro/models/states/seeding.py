@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
@@ -68,7 +67,7 @@ def _sample_windows(
     num_seen = seen.sum()
     flat = ((jnp.arange(_NUM_WINDOWS) + offset) / _NUM_WINDOWS * num_seen).astype(int)
     flat = jnp.minimum(flat, num_seen - 1)
-    if data.ragged_lengths is not None or np.ndim(data.mask) == 3:
+    if data.ragged_lengths is not None or (data.mask is not None and data.mask.ndim == 3):
         flat = jnp.searchsorted(jnp.cumsum(seen), flat + 1)
     trials, first_bins = jnp.divmod(flat, data.num_bins)
 

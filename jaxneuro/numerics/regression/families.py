@@ -40,7 +40,8 @@ class Family:
             cutoff = math.log(jnp.finfo(drive.dtype).eps)  # Below it, softplus is exp.
             softplus = jax.nn.softplus(jnp.maximum(drive, cutoff))
             drive = jnp.where(drive < cutoff, drive, jnp.log(softplus))
-        return jnp.minimum(drive + math.log(self.bin_width), LARGEST_LOG_MEAN)
+        log_intensity = drive + math.log(self.bin_width)
+        return _capped(log_intensity)
 
     def mean(self, drive: Array) -> Array:
         """The expected count in a fully exposed bin."""
@@ -78,11 +79,13 @@ class Family:
     ) -> Array:
         """The rest of it. Measuring from a `reference` mean keeps the terms small."""
         log_intensity = self.log_intensity(drive)
-        intensity = jnp.exp(log_intensity)
         if self.name == "bernoulli":
+            intensity = jnp.exp(log_intensity)
             no_spike = jnp.log1p((1 - jnp.minimum(exposure, 1)) * intensity)
             return counts * (log_intensity - no_spike) + no_spike - jnp.log1p(intensity)
-        of_spikes = counts * (log_intensity - jnp.log(reference))
+        # Both terms share one rounded logarithm, so that its error cancels at large counts.
+        log_gain = log_intensity - jnp.log(reference)
+        of_spikes, intensity = counts * log_gain, reference * jnp.exp(log_gain)
         if log_dispersion is None:
             return of_spikes - exposure * (intensity - reference)
         dispersion = jnp.exp(log_dispersion)
@@ -97,6 +100,15 @@ class Family:
             shapes = jnp.broadcast_to(dispersion, means.shape)
             means = means * jax.random.gamma(gain_key, shapes, dtype=means.dtype) / shapes
         return sample_poisson(key, means)
+
+
+@jax.custom_jvp
+def _capped(log_intensity: Array) -> Array:
+    """The slope passes through the cap: that is cheaper, and still points back to sane values."""
+    return jnp.minimum(log_intensity, LARGEST_LOG_MEAN)
+
+
+_capped.defjvps(lambda tangent, *_: tangent)
 
 
 def dispersion_log_prior(log_dispersion: Array) -> Array:

@@ -1,5 +1,8 @@
 """Find weights that have no finite optimum."""
 
+from collections.abc import Callable
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
@@ -17,29 +20,32 @@ def runaway_weights(problem: Regression, geometry: Geometry) -> Bool[Array, "neu
     """
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array, Array]:
-        def highest(sign: int) -> Array:
-            shared = jnp.where(chunk.in_use, sign * chunk.shared, -jnp.inf).max(0)
-            columns = [jnp.tile(shared, (problem.design.num_neurons, 1))]
+        unused = jnp.where(chunk.in_use, 0, jnp.inf)
+
+        def extreme(reduce: Callable, bar: Array) -> Array:
+            columns = [jnp.tile(reduce(chunk.shared + bar, 0), (problem.design.num_neurons, 1))]
             if chunk.own is not None:
-                columns.append(
-                    jnp.where(chunk.in_use[:, None], sign * chunk.own, -jnp.inf).max(0).T
-                )
+                columns.append(reduce(chunk.own + bar[:, None], 0).T)
             return jnp.hstack(columns)
 
-        return chunk.correlate(chunk.counts)[:, :-1], highest(1), highest(-1)
+        sums = chunk.correlate(chunk.counts)[:, :-1]
+        return sums, extreme(jnp.max, -unused), extreme(jnp.min, unused)
 
     def combine(old: tuple, new: tuple) -> tuple[Array, Array, Array]:
-        return old[0] + new[0], jnp.maximum(old[1], new[1]), jnp.maximum(old[2], new[2])
+        return old[0] + new[0], jnp.maximum(old[1], new[1]), jnp.minimum(old[2], new[2])
 
-    sums, highest, negated_lowest = problem.design.total(of_chunk, combine=combine)
-    at_spikes = sums / problem.spikes[:, None]
-    extreme = [
-        abs(at_spikes - edge) < _SUPPRESSION * abs(geometry.centers - edge)
-        for edge in (highest, -negated_lowest)
-    ]
+    def search() -> Array:
+        sums, highest, lowest = problem.design.total(of_chunk, combine=combine)
+        at_spikes = sums / problem.spikes[:, None]
+        near = [
+            abs(at_spikes - edge) < _SUPPRESSION * abs(geometry.centers - edge)
+            for edge in (highest, lowest)
+        ]
+        return (near[0] | near[1]) & ~held & (highest > lowest)
+
     held = geometry.stiffness[:, None] * jnp.diagonal(geometry.prior)[None] > 0
     if problem.sparsity is not None:
         held |= problem.split(problem.sparsity.lasso + problem.sparsity.group_lasso)[0] > 0
     if problem.free is not None:
         held |= ~problem.free
-    return (extreme[0] | extreme[1]) & ~held & (highest > -negated_lowest)
+    return jax.lax.cond(held.all(), lambda: ~held, search)

@@ -16,7 +16,7 @@ from jaxneuro.numerics import lbfgs
 from jaxneuro.numerics.regression.directions import Direction, Neuron, Vector
 from jaxneuro.numerics.regression.geometry import Geometry
 from jaxneuro.numerics.regression.objective import Coefficients, Regression
-from jaxneuro.numerics.tracing import select
+from jaxneuro.numerics.tracing import in_any_lane, select
 
 _MEMORY = 8
 _BLOCK = 32  # Neurons evaluated together: enough for an efficient matrix product.
@@ -90,8 +90,14 @@ def climb(problem: Regression, geometry: Geometry, ascent: Ascent, tolerance: Ar
         ascent.length[:, None] * ascent.direction.step
     )
     ascent, stragglers = each(update)(ascent, _evaluate(problem, geometry, points, ~ascent.done))
-    carry = (ascent.direction, stragglers)
-    direction, _ = jax.lax.while_loop(lambda carry: carry[1].any(), use_newton, carry)
+    # Without the `cond`, XLA would hoist a lone neuron's Hessian out of a loop that never runs.
+    direction = jax.lax.cond(
+        in_any_lane(stragglers.any()),
+        lambda: jax.lax.while_loop(
+            lambda c: c[1].any(), use_newton, (ascent.direction, stragglers)
+        )[0],
+        lambda: ascent.direction,
+    )
     done = each(_is_done, 0, 0, None)(ascent.place, direction, tolerance)
     return ascent._replace(direction=direction, done=done | (ascent.num_idle >= _PATIENCE))
 
@@ -158,9 +164,13 @@ def _evaluate(
     problem: Regression, geometry: Geometry, points: Coefficients, wanted: Array | None
 ) -> Place:
     """The places of at least the wanted neurons."""
-    # Features that are not stored would be rebuilt for each block.
-    if wanted is None or len(points) < 2 * _BLOCK or problem.design.history is not None:
+    empty = (jnp.zeros_like(points[:, 0]), jnp.zeros_like(points))
+    if wanted is None:
         values, gradients = problem.evaluate(points)
+    # Features that are not stored would be rebuilt for each block.
+    elif len(points) < 2 * _BLOCK or problem.design.history is not None:
+        needed = in_any_lane(wanted.any())
+        values, gradients = jax.lax.cond(needed, lambda: problem.evaluate(points), lambda: empty)
     else:
         order = jnp.argsort(~wanted)
 
@@ -169,7 +179,6 @@ def _evaluate(
             new = problem.evaluate(points[neurons], neurons)
             return jax.tree.map(lambda rows, block: rows.at[neurons].set(block), results, new)
 
-        empty = (jnp.zeros_like(points[:, 0]), jnp.zeros_like(points))
         values, gradients = jax.lax.fori_loop(0, -(-wanted.sum() // _BLOCK), fill, empty)
     return Place(points, values, _for_each_neuron(problem, geometry)(Neuron.centered)(gradients))
 
