@@ -48,6 +48,10 @@ class Neuron(NamedTuple):
     def center(self) -> Float[Array, " feature"]:
         return self.geometry.centers[self.index]
 
+    @property
+    def scale(self) -> Float[Array, " feature"]:
+        return self.geometry.scales[self.index] * self.free
+
     def centered(self, gradient: Vector) -> Vector:
         of_bias = self.problem.split(gradient)[1]
         return _on_weights(
@@ -58,11 +62,13 @@ class Neuron(NamedTuple):
         return step.at[len(self.center)].add(-self.center @ self.problem.split(step)[0])
 
     def whiten(self, gradient: Vector) -> Vector:
-        return _on_weights(lambda weights: weights @ self.geometry.basis, gradient, self.center)
+        return _on_weights(
+            lambda weights: weights * self.scale @ self.geometry.basis, gradient, self.center
+        )
 
     def unwhiten(self, step: Vector) -> Vector:
         return _on_weights(
-            lambda weights: self.geometry.basis @ weights * self.free, step, self.center
+            lambda weights: self.geometry.basis @ weights * self.scale, step, self.center
         )
 
     def information(self, point: Vector, gradient: Vector) -> Array:
@@ -102,18 +108,17 @@ class Neuron(NamedTuple):
 
         geometry, information = self.geometry, self.information(point, gradient)
         scale = jnp.sqrt(information[0] * geometry.variances[self.index]) * self.free
-        stiffness = geometry.stiffness[self.index] * self.free
+        stiffness, excess = geometry.stiffness[self.index] * self.free, geometry.excess[self.index]
 
         def bend(step: Vector) -> Vector:
             weights, rest = jnp.split(step, [len(scale)])
             bent = scale * (geometry.covariance @ (scale * weights))
             if self.problem.prior is not None:
-                bent += stiffness * (geometry.prior @ weights)
+                bent += stiffness * (geometry.prior @ weights) + excess * weights
             return jnp.concatenate([bent, information * rest])
 
-        diagonal = scale**2 * jnp.diagonal(geometry.covariance) + stiffness * jnp.diagonal(
-            geometry.prior
-        )
+        diagonal = scale**2 * jnp.diagonal(geometry.covariance)
+        diagonal += stiffness * jnp.diagonal(geometry.prior) + excess * self.free
         return self._sparse(
             self.sparsity, point, gradient, bend, jnp.concatenate([diagonal, information])
         )
@@ -121,7 +126,8 @@ class Neuron(NamedTuple):
     def newton(self, point: Vector, gradient: Vector) -> Direction:
         smooth, size = self.sparsity is None, len(self.center)
         varies = jnp.diagonal(self.geometry.covariance + self.geometry.prior) > 0
-        hessian = self.hessian(point, self.geometry.basis if smooth else jnp.diag(varies * 1.0))
+        basis = self.scale[:, None] * self.geometry.basis if smooth else jnp.diag(varies * 1.0)
+        hessian = self.hessian(point, basis)
         if self.problem.family.has_dispersion:  # The only coefficient in which it is not concave.
             hessian = hessian.at[-1, -1].max(abs(gradient[-1]))
         if self.sparsity is not None:

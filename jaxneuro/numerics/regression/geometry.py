@@ -30,6 +30,8 @@ class Geometry(NamedTuple):
         basis: Its columns are whitened directions, or zero where nothing determines the weights.
         covariance, prior: The two matrices. Own history enters `covariance` at unit variance.
         variances: The variance of each neuron's features, relative to `covariance`.
+        stiffness, excess: A neuron's own prior is about `stiffness * prior + diag(excess)`.
+        scales: Shrink each weight so that its excess leaves the Hessian's diagonal as it was.
         whitened_variances, whitened_prior: The diagonals of the two matrices in `basis`.
     """
 
@@ -39,6 +41,8 @@ class Geometry(NamedTuple):
     prior: Matrix
     variances: Float[Array, "neuron feature"]
     stiffness: Float[Array, " neuron"]
+    excess: Float[Array, "neuron feature"]
+    scales: Float[Array, "neuron feature"]
     whitened_variances: Float[Array, "neuron feature"]
     whitened_prior: Float[Array, " feature"]
 
@@ -58,7 +62,7 @@ def geometry_of(
     is_own = jnp.arange(problem.design.num_features) >= num_shared
     variances = jnp.where(is_own[None], means[:, None], 1)
 
-    prior, stiffness = _prior_curvature(problem, problem.split(start)[0])
+    prior, stiffness, excess = _prior_curvature(problem, problem.split(start)[0])
     information = problem.exposed * problem.family.information(means, None)
     typical = positive(safe_divide(information.sum(), (information > 0).sum(), 1.0))
     center, shared_covariance, shared_basis = _whiten_shared(
@@ -79,9 +83,16 @@ def geometry_of(
         )
         basis = basis @ rotation * (whitened_prior > -0.5)[None]
         whitened_prior = jnp.clip(whitened_prior, 0, 1)
-    # The two whitened matrices sum to the identity, which is more accurate than a product.
     own_share = ((own_basis @ basis[num_shared:]) ** 2).sum(0)
-    shared_share = jnp.maximum((1 - whitened_prior) / typical - means.mean() * own_share, 0)
+    # The two whitened matrices sum to the identity. That is more accurate than a product, unless
+    # the prior takes nearly all of the sum.
+    shared_share = jnp.where(
+        whitened_prior < 0.999,
+        (1 - whitened_prior) / typical - means.mean() * own_share,
+        (basis[:num_shared] * (shared_covariance @ basis[:num_shared])).sum(0),
+    ).clip(0)
+    diagonal = information[:, None] * variances * jnp.diagonal(covariance)[None]
+    diagonal += jnp.outer(stiffness, jnp.diagonal(prior))
     return Geometry(
         centers=jnp.hstack([jnp.tile(center, (len(means), 1)), jnp.outer(means, own_basis.sum(0))]),
         basis=basis,
@@ -89,28 +100,41 @@ def geometry_of(
         prior=prior,
         variances=variances,
         stiffness=stiffness,
+        excess=excess,
+        scales=jax.lax.rsqrt(1 + safe_divide(excess, diagonal, 0.0)),
         whitened_variances=shared_share[None] + means[:, None] * own_share[None],
         whitened_prior=whitened_prior,
     )
 
 
-def _prior_curvature(problem: Regression, weights: Array) -> tuple[Matrix, Array]:
-    """The prior's mean negative Hessian, and each neuron's as a multiple of that."""
+def _prior_curvature(problem: Regression, weights: Array) -> tuple[Matrix, Array, Array]:
+    """The `prior`, `stiffness` and `excess` of a `Geometry`.
+
+    Each weight takes the softest prior that any neuron has on it. One neuron's stiff prior would
+    otherwise make the others underrate what they have left to gain, and stop early.
+    """
     prior, size = problem.prior, weights.shape[1]
     if prior is None:
-        return jnp.zeros((size, size)), jnp.ones(len(weights))
+        return jnp.zeros((size, size)), jnp.ones(len(weights)), jnp.zeros_like(weights)
 
     def bend(direction: Array, neuron: Array) -> Array:
         slope = jax.grad(lambda weights: -prior(weights, neuron))
         return jax.jvp(slope, (weights[0],), (direction,))[1]
 
-    def mean_bend(direction: Array) -> Array:
-        return jax.vmap(bend, (None, 0))(direction, problem.neurons).mean(0)
+    def mean_and_diagonal(direction: Array) -> tuple[Array, Array]:
+        rows = jax.vmap(bend, (None, 0))(direction, problem.neurons)
+        return rows.mean(0), (rows @ direction).clip(0)
 
-    matrix = jax.lax.map(mean_bend, jnp.eye(size), batch_size=max(1, 2**24 // weights.size))
-    probe = jnp.cos(jnp.arange(size, dtype=float) ** 2)
-    curvatures = jax.vmap(bend, (None, 0))(probe, problem.neurons) @ probe
-    return matrix, jnp.maximum(safe_divide(curvatures, curvatures.mean(), 1.0), 0)
+    batch_size = max(1, 2**24 // weights.size)
+    mean, diagonals = jax.lax.map(mean_and_diagonal, jnp.eye(size), batch_size=batch_size)
+    softest = diagonals.min(1, where=diagonals > 0, initial=jnp.inf)
+    covered = jnp.isfinite(softest) & (jnp.diagonal(mean) > 0)
+    softest = jnp.where(covered, softest, 0)
+    shrink = jnp.sqrt(jnp.where(covered, softest / jnp.diagonal(mean), 0))
+    stiffness = jnp.where(covered[:, None], diagonals / softest[:, None], jnp.inf).min(0)
+    stiffness = jnp.where(covered.any(), stiffness, 1)
+    excess = (diagonals.T - jnp.outer(stiffness, softest)).clip(0)
+    return mean * shrink[:, None] * shrink[None], stiffness, excess
 
 
 def _whiten_shared(

@@ -43,7 +43,7 @@ def runaway_weights(problem: Regression, geometry: Geometry) -> Bool[Array, "neu
         ]
         return (near[0] | near[1]) & ~held & (highest > lowest)
 
-    held = geometry.stiffness[:, None] * jnp.diagonal(geometry.prior)[None] > 0
+    held = geometry.stiffness[:, None] * jnp.diagonal(geometry.prior)[None] + geometry.excess > 0
     if problem.sparsity is not None:
         held |= problem.split(problem.sparsity.lasso + problem.sparsity.group_lasso)[0] > 0
     if problem.free is not None:
