@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -128,6 +129,7 @@ class Distribution(Prior):
 
     distribution: Any
 
+    @jax.numpy_rank_promotion("allow")  # TensorFlow Probability relies on it.
     def log_density(
         self, weights: Weights, blocks: Blocks, neuron: Array, num_neurons: int
     ) -> Array:
@@ -140,6 +142,7 @@ class Distribution(Prior):
         check_broadcasts("The prior's batch", terms, (len(terms), num_neurons), "(weight, neuron)")
         return jnp.broadcast_to(terms.sum(0), num_neurons)[neuron].astype(weights.dtype)
 
+    @jax.numpy_rank_promotion("allow")
     def start(self, shape: tuple[int, int]) -> Float[Array, "weight neuron"]:
         distribution, zeros = self.distribution, jnp.zeros(shape, self.distribution.dtype)
         if len(distribution.event_shape):
