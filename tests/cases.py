@@ -18,6 +18,7 @@ import jaxneuro as jn
 
 SHAPE = NUM_TRIALS, NUM_BINS, NUM_NEURONS = 40, 50, 6
 BIN_WIDTH = 0.1
+INPUTS = np.random.default_rng(7).normal(size=(NUM_TRIALS, NUM_BINS, 2))
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,43 @@ def hmm_log_joint(model, params, states, data):
     return total
 
 
+def filtered_past(data, mean_counts, basis):
+    """`(trial, time, neuron, function)`. What was not seen of a bin stands at the mean."""
+    filled = np.asarray(data.counts) + (1 - np.asarray(data.exposure, float)) * mean_counts
+    features = np.zeros((*data.shape, basis.shape[1]))
+    for time in range(data.num_bins):
+        for lag, row in enumerate(basis, start=1):
+            past = filled[:, time - lag] if time >= lag else np.asarray(mean_counts)
+            features[:, time] += past[..., None] * row
+    return features
+
+
+def glm_drive(model, params, data):
+    own, coupled = (
+        filtered_past(data, np.asarray(params.mean_counts), np.asarray(basis))
+        for basis in (model.history, model.coupling)
+    )
+    coupled = coupled[:, :, list(model.sources)].reshape(*data.shape[:2], -1)
+    shared = np.concatenate([data.inputs, coupled], -1)
+    of_shared, of_own = np.split(np.asarray(params.weights), [shared.shape[-1]])
+    return shared @ of_shared + (own * of_own.T).sum(-1) + np.asarray(params.bias)
+
+
+def glm_log_joint(model, params, latents, data):
+    means = np.exp(glm_drive(model, params, data)) * BIN_WIDTH * np.asarray(data.exposure)
+    of_counts = stats.poisson.logpmf(data.counts, means)[np.asarray(data.observed)]
+    scale = model.prior[""][0].precision ** -0.5
+    return of_counts.sum() + stats.norm.logpdf(params.weights, scale=scale).sum()
+
+
+def glm_truth():
+    of_inputs = [[0.4, -0.3, 0.2, 0.0, 0.3, -0.2], [0.1, 0.3, -0.3, 0.3, 0.0, 0.2]]
+    of_sources = [[0.1, -0.1, 0.0, 0.05, -0.1, 0.0], [-0.1, 0.1, 0.05, 0.0, 0.0, 0.1]]
+    weights = np.vstack([of_inputs, of_sources, np.full((2, NUM_NEURONS), [[-0.1], [-0.03]])])
+    rates = np.array([30.0, 25, 20, 30, 35, 20])
+    return jn.GLMParams(weights, np.log(rates), mean_counts=0.08 * rates, bin_width=BIN_WIDTH)
+
+
 def within(**tolerances):
     """Recovery of the named parameters, each to about four standard errors."""
 
@@ -119,6 +157,14 @@ CASES = [
             rates={"rtol": 0.07, "atol": 1.5}, initial={"atol": 0.3}, transitions={"atol": 0.08}
         ),
     ),
+    Case(
+        "glm",
+        lambda value: jn.GLM(jn.Ridge(value), history=2, coupling=[[1.0], [0.5]], sources=[2, 3]),
+        default=2.0,
+        truth=glm_truth,
+        log_joint=glm_log_joint,
+        assert_recovered=within(weights={"atol": 0.07}, bias={"atol": 0.3}),
+    ),
 ]
 
 
@@ -138,6 +184,7 @@ class Recording(NamedTuple):
     lengths: Any = np.full(NUM_TRIALS, NUM_BINS)
     observed: Any = np.ones(SHAPE, bool)
     exposure: Any = np.ones((NUM_TRIALS, NUM_BINS, 1))
+    inputs: Any = INPUTS
 
     @property
     def in_trial(self):
@@ -181,10 +228,10 @@ def awkward(case, seed=0):
     )
 
 
-def fit_and_score(case, hyperparameter, counts, exposure, recording, key, **options):
+def fit_and_score(case, hyperparameter, counts, exposure, inputs, recording, key, **options):
     """One number that depends on every output of a fit, and the outputs themselves."""
     model = case.build(hyperparameter)
-    data = recording._replace(counts=counts, exposure=exposure).trials()
+    data = recording._replace(counts=counts, exposure=exposure, inputs=inputs).trials()
     fit = jn.fit(model, data, key=key, **options)
     expected = model.predict(fit.params, data)
     score = jn.bits_per_spike(expected, data) + fit.objective / data.num_observed
@@ -202,11 +249,12 @@ def _probe(leaf):
 def differentiated(case, **options):
     """The compiled value and gradients of `fit_and_score`. Call it on `arguments`."""
     score = functools.partial(fit_and_score, case, **options)
-    return jax.jit(jax.value_and_grad(score, (0, 1, 2), has_aux=True))
+    return jax.jit(jax.value_and_grad(score, (0, 1, 2, 3), has_aux=True))
 
 
 def arguments(case, recording, seed=0):
-    return case.default, recording.counts, recording.exposure, recording, jax.random.key(seed)
+    varied = case.default, recording.counts, recording.exposure, recording.inputs
+    return *varied, recording, jax.random.key(seed)
 
 
 def assert_close(actual, desired, rtol=0.0, atol=0.0):

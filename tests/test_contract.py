@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from cases import (
     BIN_WIDTH,
+    INPUTS,
     NUM_BINS,
     NUM_NEURONS,
     NUM_TRIALS,
@@ -106,6 +107,7 @@ def test_padding_and_hidden_values_change_nothing(case, filler):
     dirty = clean._replace(
         counts=np.where(seen, clean.counts, filler),
         exposure=np.where(clean.in_trial, clean.exposure, filler),
+        inputs=np.where(clean.in_trial, clean.inputs, filler),
     )
     assert_close(jn.fit(case.model, dirty.trials()), jn.fit(case.model, clean.trials()))
 
@@ -117,12 +119,16 @@ def test_padding_and_hidden_values_change_nothing(case, filler):
 def test_empty_trials_and_idle_masks_change_nothing(case):
     lengths = np.where(np.arange(NUM_TRIALS) % 4, NUM_BINS, 0)
     recording = sample(case, lengths=lengths)
-    plain = jn.trials(recording.counts[lengths > 0], bin_width=BIN_WIDTH)
+    plain = jn.trials(
+        recording.counts[lengths > 0], bin_width=BIN_WIDTH, inputs=INPUTS[lengths > 0]
+    )
     assert_same_fit(jn.fit(case.model, recording.trials()), jn.fit(case.model, plain))
 
 
 @both_gradients
-@pytest.mark.parametrize("varied", ["hyperparameter", "counts", "zero counts", "exposure"])
+@pytest.mark.parametrize(
+    "varied", ["hyperparameter", "counts", "zero counts", "exposure", "inputs"]
+)
 def test_gradients_match_finite_differences(case, options, varied, float64):
     recording, rng = awkward(case), np.random.default_rng(0)
     position, direction = {
@@ -130,6 +136,7 @@ def test_gradients_match_finite_differences(case, options, varied, float64):
         "counts": (1, rng.random(SHAPE) * (recording.counts > 0)),
         "zero counts": (1, rng.random(SHAPE) * (recording.counts == 0)),
         "exposure": (2, rng.random(recording.exposure.shape)),
+        "inputs": (3, rng.random(INPUTS.shape)),
     }[varied]
 
     def moved_by(distance):

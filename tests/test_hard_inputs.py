@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from cases import (
     BIN_WIDTH,
+    INPUTS,
     NUM_BINS,
     NUM_NEURONS,
     NUM_TRIALS,
@@ -81,7 +82,7 @@ def test_a_wholly_missing_unit(case):
     hidden = recording.with_unit(LAST, observed=False)
     params = fitted(case, hidden)
     assert_close(fitted(case, hidden.with_unit(LAST, counts=7, observed=False)), params)
-    others = jn.trials(recording.counts[..., :LAST], bin_width=BIN_WIDTH)
+    others = jn.trials(recording.counts[..., :LAST], bin_width=BIN_WIDTH, inputs=INPUTS)
     without = case.model.predict(jn.fit(case.model, others).params, others)
     assert_close(predicted(case, params, hidden)[..., :LAST], without, rtol=0.01)
     assert is_finite(differentiated(case)(*arguments(case, hidden)))
@@ -135,7 +136,8 @@ def test_extreme_counts_agree_with_float64(case, kind):
         exact = predicted(case, double.params, recording)
     assert_close(single.objective, double.trace[0], rtol=1e-5)
     assert_close(single.objective, double.objective, rtol=1e-5)
-    assert np.mean(np.abs(expected - exact) / exact) < 0.01
+    # Each precision has its own floor on predictions, far below this one.
+    assert np.mean(np.abs(expected - exact) / exact.clip(1e-12)) < 0.01
 
 
 @each_case()
