@@ -24,6 +24,7 @@ from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
 from jaxneuro.models.gamma_poisson import GammaPoisson, GammaPoissonParams
 from jaxneuro.models.glm.model import GLM
 from jaxneuro.models.glm.params import GLMParams
+from jaxneuro.models.glm.posterior import GLMPosterior
 from jaxneuro.models.glm.priors import GroupLasso, Lasso, Ridge, Smooth
 from jaxneuro.models.glm.simulation import RunawayError
 from jaxneuro.models.protocol import Info, Model, Params, State
@@ -46,6 +47,7 @@ __all__ = [
     "Fit",
     "FitError",
     "GLMParams",
+    "GLMPosterior",
     "GammaPoisson",
     "GammaPoissonParams",
     "GroupLasso",

@@ -6,16 +6,17 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxneuro.numerics.densities import safe_sqrt
-from jaxneuro.numerics.tracing import compiled
+from jaxneuro.numerics.tracing import as_float, as_float_or_none, compiled
 
 
 class Curve(eqx.Module):
     """A filter or tuning curve for every neuron. A covariate with one channel has no channel axis.
 
-    `points` is lags in seconds, or values of the covariate. The rest is None without a covariance.
+    `points` is lags in seconds, or values of the covariate. Bare parameters give no band.
     """
 
     points: Float[Array, " point"]
@@ -25,29 +26,65 @@ class Curve(eqx.Module):
     upper: Float[Array, "point *channel neuron"] | None = None
 
 
+def params_of(fitted: Any) -> Any:
+    """The parameters that a posterior or a fit holds, or else `fitted` itself."""
+    return getattr(fitted, "params", fitted)
+
+
+def curve_of(
+    points: Any,
+    contrasts: Float[Array, "point channel #neuron coefficient"],
+    fitted: Any,
+    covariance: Any,
+    link: Callable[[Array], Array] | None,
+    num_errors: float,
+) -> Curve:
+    """link(contrasts · coefficients), with a band if there is a covariance or a posterior."""
+    params = params_of(fitted)
+    coefficients = jnp.vstack([params.weights, params.bias])
+    size, num_neurons = coefficients.shape
+    if covariance is not None and np.shape(covariance) != (num_neurons, size, size):
+        raise ValueError(
+            f"covariance has shape {np.shape(covariance)}. Give it {(num_neurons, size, size)}: "
+            "for each neuron, the weights and then the bias. A posterior goes in place of params."
+        )
+    covariance = as_float_or_none(covariance)
+    variance = getattr(fitted, "variance", None)
+    if covariance is not None:
+        variance = eqx.Partial(_variance, covariance)
+    link = link or jnp.asarray
+    return _read_out(
+        as_float(points), contrasts, coefficients, variance, link, as_float(num_errors)
+    )
+
+
 @compiled
-def read_out(
+def _read_out(
     points: Float[Array, " point"],
     contrasts: Float[Array, "point channel #neuron coefficient"],
     coefficients: Float[Array, "coefficient neuron"],
-    covariance: Float[Array, "neuron coefficient coefficient"] | None,
-    link: Callable[[Array], Array] | None,
-    num_errors: Any,
+    variance: Callable[[Array], Array] | None,
+    link: Callable[[Array], Array],
+    num_errors: Float[Array, ""],
 ) -> Curve:
-    """link(contrasts · coefficients), banded before the link so that rates stay positive."""
-    link = link or jnp.asarray
+    """The band is laid before the link, so that rates stay positive."""
     contrasts = contrasts[:, 0] if contrasts.shape[1] == 1 else contrasts
-    contrasts = jnp.broadcast_to(contrasts, (*contrasts.shape[:-2], *coefficients.T.shape))
     linear = jnp.einsum("...ni,in->...n", contrasts, coefficients)
-    if covariance is None:
+    if variance is None:
         return Curve(points, link(linear))
-
-    # A coefficient with no finite variance spoils only the points that depend on it.
-    finite = jnp.isfinite(covariance)
-    spoiled = jnp.einsum("...ni,ni->...n", contrasts != 0, ~jnp.diagonal(finite, 0, 1, 2))
-    covariance = jnp.where(finite, covariance, 0)
-    variance = jnp.einsum("...ni,nij,...nj->...n", contrasts, covariance, contrasts)
-    error = jnp.where(spoiled, jnp.nan, safe_sqrt(jnp.maximum(variance, 0)))
+    error = safe_sqrt(variance(contrasts.reshape(-1, *contrasts.shape[-2:]))).reshape(linear.shape)
     values, standard_error = jax.jvp(link, (linear,), (error,))
     reach = num_errors * error
     return Curve(points, values, standard_error, link(linear - reach), link(linear + reach))
+
+
+def _variance(
+    covariance: Float[Array, "neuron coefficient coefficient"],
+    contrasts: Float[Array, "point #neuron coefficient"],
+) -> Float[Array, "point neuron"]:
+    """A coefficient with no finite variance spoils only the points that depend on it."""
+    contrasts = jnp.broadcast_to(contrasts, (len(contrasts), *covariance.shape[:2]))
+    finite = jnp.isfinite(covariance)
+    spoiled = jnp.einsum("pni,ni->pn", contrasts != 0, ~jnp.diagonal(finite, 0, 1, 2))
+    variance = jnp.einsum("pni,nij,pnj->pn", contrasts, jnp.where(finite, covariance, 0), contrasts)
+    return jnp.where(spoiled, jnp.nan, jnp.maximum(variance, 0))

@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxneuro.data.checks import listed, warn
-from jaxneuro.data.curves import Curve, read_out
+from jaxneuro.data.curves import Curve, curve_of, params_of
 from jaxneuro.data.groups import Group, build_inputs, learn_group
 from jaxneuro.data.terms import Covariate, Sampled, Term, Tuning
 from jaxneuro.data.trials import Trials
-from jaxneuro.numerics.tracing import as_float, as_float_or_none, full_precision, is_traced
+from jaxneuro.numerics.tracing import as_float, full_precision, is_traced
 
 NUM_CURVE_POINTS = 101
 
@@ -51,32 +51,33 @@ class Design(eqx.Module):
         return build_inputs(self.parts, samples, data.in_trial)
 
     def filter(
-        self, name: str, params: Any, covariance: Any = None, *, num_errors: float = 1.0
+        self, name: str, fitted: Any, covariance: Any = None, *, num_errors: float = 1.0
     ) -> Curve:
         """A group's weight at each lag in seconds, per unit of its covariate in one bin.
 
         Args:
             name: The group.
-            params: A fit's parameters, with `weights` and `bias`.
-            covariance: `(neuron, feature + 1, feature + 1)` with the bias last, for a band.
+            fitted: A GLM's posterior, which gives a band, or parameters with `weights` and `bias`.
+            covariance: `(neuron, feature + 1, feature + 1)` with the bias last, for your own band.
             num_errors: How many standard errors the band reaches to each side.
         """
         part = self.parts[self._position(name)]
         if isinstance(part.term, Tuning):
             raise ValueError(f"{name!r} is a tuning curve. Read it with tuning_curve.")
         lags, kernels = part.term.kernels(part.bin_width)
-        contrasts = self._contrasts(name, as_float(kernels)[:, None] / part.scale[None], params)
-        return _curve(lags * part.bin_width, contrasts, params, covariance, None, num_errors)
+        rows = as_float(kernels)[:, None] / part.scale[None]
+        contrasts = self._contrasts(name, rows, params_of(fitted))
+        return curve_of(lags * part.bin_width, contrasts, fitted, covariance, None, num_errors)
 
     @full_precision
     def tuning_curve(
         self,
         name: str,
-        params: Any,
+        fitted: Any,
         covariance: Any = None,
         *,
         points: Any = None,
-        link: Callable[[Array], Array] = jnp.exp,
+        link: Callable[[Array], Array] | None = None,
         history_means: Any = None,
         num_errors: float = 1.0,
     ) -> Curve:
@@ -84,16 +85,20 @@ class Design(eqx.Module):
 
         `points` spans the bounds of a `Tuning`'s basis by default; other groups need it. `link`
         turns the linear predictor into a rate. `history_means` is the mean of each feature after
-        the design's, `(feature, neuron)`. Other arguments are as in `filter`.
+        the design's, `(feature, neuron)`. A posterior knows both; with bare parameters the link
+        is exp. Other arguments are as in `filter`.
         """
         part = self.parts[self._position(name)]
         if points is None and isinstance(part.term, Tuning):
             points = np.linspace(*part.term.basis.bounds, NUM_CURVE_POINTS)
         if np.ndim(points) != 1:
             raise ValueError(f"Give points=, a flat array of the values of {name!r} to read at.")
+        params, link = params_of(fitted), link or getattr(fitted, "rate", jnp.exp)
+        if history_means is None:
+            history_means = getattr(fitted, "history_means", None)
         contrasts = self._contrasts(name, part.departure_at(as_float(points)), params)
         contrasts += self._average_inputs(params, history_means).T[None, None]
-        return _curve(points, contrasts, params, covariance, link, num_errors)
+        return curve_of(points, contrasts, fitted, covariance, link, num_errors)
 
     def _average_inputs(
         self, params: Any, history_means: Any
@@ -104,8 +109,9 @@ class Design(eqx.Module):
         extra = np.zeros((0, 1)) if history_means is None else history_means
         if np.ndim(extra) and np.shape(extra) not in ((num_extra, 1), (num_extra, num_neurons)):
             raise ValueError(
-                f"The weights have {num_extra} rows after the design's. Give history_means=, those "
-                f"features' means as {(num_extra, num_neurons)}, or 0 for no recent spikes."
+                f"The weights have {num_extra} rows after the design's. Give the posterior from "
+                "model.infer in place of the parameters, or give history_means=: those features' "
+                f"means as {(num_extra, num_neurons)}, or 0 for no recent spikes."
             )
         blocks = ((own, len(own)), (as_float(extra), num_extra), (1.0, 1))
         return jnp.vstack([jnp.broadcast_to(block, (size, num_neurons)) for block, size in blocks])
@@ -178,19 +184,3 @@ def _naming(name: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"In group {name!r}: {error}") from None
-
-
-def _curve(
-    points: Any, contrasts: Array, params: Any, covariance: Any, link: Any, num_errors: float
-) -> Curve:
-    coefficients = jnp.vstack([params.weights, params.bias])
-    size, num_neurons = coefficients.shape
-    if covariance is not None and np.shape(covariance) != (num_neurons, size, size):
-        raise ValueError(
-            f"covariance has shape {np.shape(covariance)}. Give it {(num_neurons, size, size)}: "
-            "for each neuron, the weights and then the bias."
-        )
-    covariance = as_float_or_none(covariance)
-    return read_out(
-        as_float(points), contrasts, coefficients, covariance, link, as_float(num_errors)
-    )

@@ -15,9 +15,13 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import listed
+from jaxneuro.data.curves import Curve
 from jaxneuro.data.trials import Trials
+from jaxneuro.models.glm.evidence import log_evidences
+from jaxneuro.models.glm.filters import spike_filter
 from jaxneuro.models.glm.params import GLMParams, params_from
 from jaxneuro.models.glm.placement import PlacedPriors
+from jaxneuro.models.glm.posterior import GLMPosterior, posterior_of
 from jaxneuro.models.glm.simulation import refuse_runaway, simulate
 from jaxneuro.models.glm.structure import GLMStructure
 from jaxneuro.models.protocol import Info, State, checked
@@ -82,6 +86,37 @@ class GLM(GLMStructure):
         problem, point = self.regression(data, params), params.coefficients()
         smooth = jax.vmap(problem.smooth_log_prior)(point, problem.neurons)
         return problem.log_likelihood(point) + problem.log_posterior(point, smooth)
+
+    @checked
+    def infer(
+        self,
+        params: GLMParams,
+        data: Trials,
+        *,
+        key: PRNGKeyArray | None = None,
+        errors: str = "robust",
+        block_duration: float | None = None,
+    ) -> GLMPosterior:
+        """The Laplace posterior, given a fit's parameters and the data that it was fitted to.
+
+        Args:
+            errors: "plain" trusts the model, "hc0" only that bins are independent, and "cluster"
+                only that blocks are. "robust" takes the larger of "plain" and "cluster".
+            block_duration: Seconds. By default a block is a trial or, of few trials, a part.
+        """
+        return posterior_of(self, params, data, errors, block_duration)
+
+    @checked
+    def log_evidence(self, params: GLMParams, data: Trials, *, per_neuron: bool = False) -> Array:
+        """log p(data), with weights and bias integrated out about a fit by Laplace's method."""
+        evidences = log_evidences(self, params, data)
+        return evidences if per_neuron else evidences.sum()
+
+    def filter(
+        self, name: str, fitted: GLMParams | GLMPosterior, *, num_errors: float = 1.0
+    ) -> Curve:
+        """What one spike adds to the drive at each lag, by "history" or "coupling"."""
+        return spike_filter(self, name, fitted, num_errors)
 
     @checked
     def predict(
