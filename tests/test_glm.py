@@ -244,6 +244,18 @@ def test_lassos_meet_their_optimality_conditions_with_exact_zeros():
     assert model.log_joint(fit.params, None, data) == pytest.approx(total, rel=2e-6)
 
 
+def test_a_group_lasso_over_features_of_unlike_scales():
+    scales = np.resize([400, 5, 0.1, 1], 12)
+    data = recording(inputs=INPUTS * scales)
+    fit = jn.fit(sparse_model(np.full((1, NUM_NEURONS), 2.0)), data)
+    for neuron, row in enumerate(coefficients(fit.params)):
+        counts, features, exposure = columns(data, neuron)
+        slopes = features.T @ (counts - np.exp(features @ row) * BIN_WIDTH * exposure)
+        for block in (np.s_[4:8], np.s_[8:12]):
+            pull = 2 * row[block] / np.linalg.norm(row[block])
+            assert_close(slopes[block] / scales[block], pull / scales[block], atol=0.2)
+
+
 @pytest.mark.parametrize(
     ("family", "build"),
     [

@@ -45,7 +45,7 @@ class Sparsity(eqx.Module):
         This is accelerated proximal gradient ascent with restarts, scaled by the diagonal.
         """
         block_mean = self._over_block(diagonal) / self._over_block(jnp.ones_like(diagonal))
-        diagonal = jnp.where(self.group_lasso > 0, block_mean, diagonal)
+        diagonal = jnp.where((self.group_lasso > 0) & (diagonal == 0), block_mean, diagonal)
         scale = safe_divide(jnp.ones_like(diagonal), safe_sqrt(diagonal), 0.0)
 
         def amplify(_: int, vector: Array) -> Array:
@@ -57,9 +57,8 @@ class Sparsity(eqx.Module):
 
         def ascend(_: int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             step, ahead, streak = carry
-            following = (
-                self._shrink(start + (ahead + rates * (gradient - bend(ahead))), rates) - start
-            )
+            target = start + (ahead + rates * (gradient - bend(ahead)))
+            following = self._shrink(target, rates, self._norms(start + step)) - start
             streak = jnp.where(
                 ((following - ahead) * (following - step) * diagonal).sum() < 0, 0, streak + 1
             )
@@ -68,10 +67,21 @@ class Sparsity(eqx.Module):
         zeros = jnp.zeros_like(start)
         return jax.lax.fori_loop(0, _PROXIMAL_ITERATIONS, ascend, (zeros, zeros, zeros[0]))[0]
 
-    def _shrink(self, values: Array, rates: Array) -> Array:
+    def _shrink(self, values: Array, rates: Array, norms: Array) -> Array:
+        """The proximal map, given a guess at the norms of its result's blocks.
+
+        Features of one block may differ in scale, and so in rate. Its norm then solves
+        ‖values / (norm + pull)‖ = 1, and Newton's method on the reciprocal finds that quickly.
+        """
         values = jnp.sign(values) * jnp.maximum(abs(values) - rates * self.lasso, 0)
-        kept = 1 - safe_divide(rates * self.group_lasso, self._norms(values), 0.0)
-        return values * jnp.maximum(kept, 0)
+        grouped = self.group_lasso > 0
+        pull = jnp.where(grouped, positive(rates * self.group_lasso), 1)
+        for _ in range(2):
+            ratios = values / (norms + pull)
+            length = self._norms(ratios)
+            slope = self._over_block(safe_divide(ratios, length, 0.0) ** 2 / (norms + pull))
+            norms = jnp.maximum(norms + safe_divide(length - 1, slope, 0.0), 0)
+        return jnp.where(grouped, values * norms / (norms + pull), values)
 
     def _norms(self, values: Array) -> Array:
         return safe_sqrt(self._over_block(values**2))
