@@ -86,7 +86,23 @@ def test_names_are_lenient_and_the_baseline_comes_first():
     assert choose_candidates(None) == CANDIDATES
 
 
-@pytest.mark.parametrize("name", CANDIDATES)
+@pytest.mark.parametrize(("num_neurons", "sources"), [(1, [0]), (3, [0, 1])])
+def test_the_glm_couples_from_visible_units_with_a_ridge_that_suits_them(num_neurons, sources):
+    rng, shape = np.random.default_rng(0), (50, 40, num_neurons)
+    gains = rng.gamma(4, 1 / 4, (50, 1, 1))  # Shared by the units, and steady through a trial.
+    precisions = []
+    for means in (2 * gains * np.ones(shape), np.full(shape, 2.0)):
+        data = jn.trials(rng.poisson(means), bin_width=0.1)
+        comparison = jn.compare(data, "glm")
+        row, ceiling = comparison["glm"], jn.bits_per_spike(means[4::5], comparison.scored)
+        assert row.status == "converged"
+        assert row.bits_per_spike > min(ceiling, ceiling / 4) - 0.005
+        assert row.model.source_positions(num_neurons).tolist() == sources
+        precisions.append(row.model.prior[""][0].precision)
+    assert precisions[0] < precisions[1]
+
+
+@pytest.mark.parametrize("name", [name for name in CANDIDATES if name != "glm"])
 @pytest.mark.parametrize("num_neurons", [1, 3, 50])
 def test_every_entry_builds_a_model_that_takes_the_data(name, num_neurons):
     data = jn.trials(np.ones((4, 5, num_neurons)))

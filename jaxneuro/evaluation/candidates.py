@@ -4,8 +4,17 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import jax
+import numpy as np
+
+from jaxneuro.data.bases import RaisedCosine
 from jaxneuro.data.trials import Trials
+from jaxneuro.evaluation.cross_validation import fit_best, was_interrupted
+from jaxneuro.evaluation.held_out import held_out_score, hold_out
+from jaxneuro.evaluation.splits import split
 from jaxneuro.models.gamma_poisson import GammaPoisson
+from jaxneuro.models.glm.model import GLM
+from jaxneuro.models.glm.priors import Ridge
 from jaxneuro.models.protocol import Model
 from jaxneuro.models.states.hmm import PoissonHMM
 from jaxneuro.models.states.mixture import PoissonMixture
@@ -35,11 +44,44 @@ def _states(train: Trials) -> dict[str, Any]:
     return {"num_states": min(8, train.num_neurons + 1)}
 
 
+def _coupling(train: Trials) -> dict[str, Any]:
+    """Filters over the units that stay visible. A lone unit does, and so gets its own history."""
+    width = train.bin_width
+    settings = {
+        "coupling": RaisedCosine(3, (width, max(0.3, 4 * width)), stretch=3),
+        "sources": np.asarray(hold_out(train)[0].observed).any((0, 1)),
+    }
+    return settings | {"prior": _validated_ridge(settings, train)}
+
+
+def _validated_ridge(settings: dict[str, Any], data: Trials) -> Ridge:
+    """Weaken the ridge until co-smoothing on a fifth of the data has passed its peak.
+
+    The best precision depends on the rates, the bin width and the number of sources.
+    """
+    train, validation = split(data, test_fraction=0.2)
+    visible, scored = hold_out(validation)
+    ridges = [Ridge(precision) for precision in np.logspace(6, 0, 13)]
+    if not np.asarray(scored.counts).any():
+        return ridges[0]
+    fit, scores = None, []
+    for ridge in ridges:
+        model = GLM(ridge, **settings)
+        fit = fit_best(model, train, key=jax.random.key(0), num_restarts=1, init=fit, tol=1e-6)
+        if was_interrupted(fit):
+            raise KeyboardInterrupt
+        scores.append(float(held_out_score(model, fit.params, visible, scored)))
+        if scores[-1] < max(scores) - 1e-3:
+            break
+    return ridges[np.argmax(scores)]
+
+
 BASELINE = "gamma_poisson"
 CANDIDATES = {
     BASELINE: Candidate(GammaPoisson),
     "mixture": Candidate(PoissonMixture, _states, num_restarts=4, shows="probabilities"),
     "hmm": Candidate(PoissonHMM, _states, num_restarts=4, shows="probabilities"),
+    "glm": Candidate(GLM, _coupling),
 }
 
 Models = str | Iterable[str] | Mapping[str, Model] | None
