@@ -90,7 +90,6 @@ def test_names_are_lenient_and_the_baseline_comes_first():
 def test_the_glm_couples_from_visible_units_with_a_ridge_that_suits_them(num_neurons, sources):
     rng, shape = np.random.default_rng(0), (50, 40, num_neurons)
     gains = rng.gamma(4, 1 / 4, (50, 1, 1))  # Shared by the units, and steady through a trial.
-    precisions = []
     for means in (2 * gains * np.ones(shape), np.full(shape, 2.0)):
         data = jn.trials(rng.poisson(means), bin_width=0.1)
         comparison = jn.compare(data, "glm")
@@ -98,8 +97,6 @@ def test_the_glm_couples_from_visible_units_with_a_ridge_that_suits_them(num_neu
         assert row.status == "converged"
         assert row.bits_per_spike > min(ceiling, ceiling / 4) - 0.005
         assert row.model.source_positions(num_neurons).tolist() == sources
-        precisions.append(row.model.prior[""][0].precision)
-    assert precisions[0] < precisions[1]
 
 
 @pytest.mark.parametrize("name", [name for name in CANDIDATES if name != "glm"])

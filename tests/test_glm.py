@@ -475,5 +475,5 @@ def test_samples_have_their_family_s_variance(family):
 
 
 def test_a_simulation_that_runs_away_says_so():
-    with pytest.raises(jn.RunawayError, match="ran away in .* trials, first in trial"):
+    with pytest.raises(jn.RunawayError, match=r"ran away in .* trials, first in trial"):
         COUPLED.sample(coupled_params((0.8, 0.3)), key=jax.random.key(0), like=coupled_recording())

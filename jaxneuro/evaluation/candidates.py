@@ -66,7 +66,7 @@ def _validated_ridge(settings: dict[str, Any], data: Trials) -> Ridge:
         return ridges[0]
     fit, scores = None, []
     for ridge in ridges:
-        model = GLM(ridge, **settings)
+        model = GLM(**settings | {"prior": ridge})
         fit = fit_best(model, train, key=jax.random.key(0), num_restarts=1, init=fit, tol=1e-6)
         if was_interrupted(fit):
             raise KeyboardInterrupt

@@ -52,7 +52,7 @@ class PlacedPriors(SmoothPrior):
     def start(self) -> Float[Array, "neuron feature"]:
         weights = jnp.zeros((len(self.blocks), self.num_neurons))
         for prior, rows in self._placed():
-            weights = weights.at[rows].add(prior.start(weights[rows].shape))
+            weights = weights.at[rows].add(prior.start((len(weights[rows]), self.num_neurons)))
         return weights.T
 
     def sparsity(self, num_coefficients: int) -> Sparsity | None:
