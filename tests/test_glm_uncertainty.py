@@ -73,8 +73,8 @@ def test_errors_match_statsmodels(family, link):
     dispersion = 1 / plain.params[3:] if family == "negative_binomial" else None
     params = jn.GLMParams(plain.params[:2, None], plain.params[2:3], dispersion)
     model = jn.GLM(family=family, link=link)
-    by_trial = {"groups": seen.nonzero()[0], "use_correction": False}
-    clustered = fitted(cov_type="cluster", cov_kwds=by_trial).bse * np.sqrt(TRIALS / (TRIALS - 1))
+    by_trial = {"groups": seen.nonzero()[0]}
+    clustered = fitted(cov_type="cluster", cov_kwds=by_trial).bse
     default = model.infer(params, data)
     for covariance, errors in (
         (default.covariance, plain.bse),
@@ -201,7 +201,7 @@ def test_history_reads_back_in_chunks_and_under_vmap(monkeypatch):
     padded = np.concatenate([np.tile(means, (13, 3, 1)), counts], 1)
     past = np.stack([padded[:, 3 - lag : -lag] for lag in (1, 2, 3)], -1).reshape(-1, 2, 3)
     columns = np.c_[data.inputs.ravel(), past[:, 1, 0], past[:, 0] @ basis, np.ones(len(past))]
-    by_trial = {"groups": np.arange(len(past)) // 175, "use_correction": False}
+    by_trial = {"groups": np.arange(len(past)) // 175}
     oracle = sm.GLM(
         counts[..., 0].ravel(), columns, sm.families.Poisson(), offset=np.log(0.1) * columns[:, -1]
     )
@@ -218,11 +218,11 @@ def test_history_reads_back_in_chunks_and_under_vmap(monkeypatch):
         return model.filter("history", posterior), model.filter("coupling", posterior), tuning
 
     own, coupled, tuning = curves(jax.tree.map(lambda leaf: np.stack([leaf, leaf]), params))
-    expected, correction = oracle.t_test(np.pad(basis, ((0, 0), (2, 1)))), np.sqrt(13 / 12)
+    expected = oracle.t_test(np.pad(basis, ((0, 0), (2, 1))))
     np.testing.assert_allclose(own.points[1], [0.1, 0.2, 0.3])
     np.testing.assert_allclose(own.values[1, :, 0], expected.effect, atol=1e-6)
-    np.testing.assert_allclose(own.standard_error[1, :, 0], correction * expected.sd, rtol=1e-3)
-    errors = [np.nan, correction * oracle.bse[1]]
+    np.testing.assert_allclose(own.standard_error[1, :, 0], expected.sd, rtol=1e-3)
+    errors = [np.nan, oracle.bse[1]]
     np.testing.assert_allclose(coupled.standard_error[1, 0, :, 0], errors, rtol=1e-3)
     typical = np.exp(columns.mean(0) @ oracle.params)
     np.testing.assert_allclose(tuning.values[1, 0, 0], typical, rtol=1e-3)
@@ -231,7 +231,7 @@ def test_history_reads_back_in_chunks_and_under_vmap(monkeypatch):
 def test_history_helps_to_predict_the_grasshopper_receptor():
     pytest.importorskip("nitime")
     script = Path(__file__).parents[1] / "experiments" / "grasshopper.py"
-    results = runpy.run_path(str(script))["analyse"]()
+    results = runpy.run_path(str(script))["analyse"](precision=30.0)
     assert results["GLM"]["bits"] > results["LNP"]["bits"] + 0.3 > 0.6
     sound = results["GLM"]["sound"]
     peak = sound.values.argmax()

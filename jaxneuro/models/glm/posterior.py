@@ -109,9 +109,9 @@ class GLMPosterior(eqx.Module):
         if not is_traced(identified) and not identified.all():
             neurons = jnp.flatnonzero(~identified.all(-1)).tolist()
             raise ValueError(
-                f"Neurons {listed(neurons)} have coefficients "
-                "that are not identified or are held fixed, so there is no density. Give a prior "
-                "such as jn.Ridge and leave out silent neurons, or use .mean and .covariance."
+                f"Neurons {listed(neurons)} have coefficients that are not identified or are held "
+                "fixed, so there is no density. Use .mean and .covariance, or give a prior such as "
+                "jn.Ridge and leave out silent neurons."
             )
         # Factoring the covariance itself would square its condition number.
         lower = jnp.linalg.qr(self._root.mT, mode="r").mT
@@ -177,7 +177,7 @@ def posterior_of(
     problem = model.regression(data, params)
     problem = replace(problem, design=problem.design.stored())
     spread = jax.lax.map(
-        jax.checkpoint(lambda inputs: Laplace(problem, *inputs, blocks).spread()),
+        jax.checkpoint(lambda inputs: Laplace(problem, inputs[0], inputs[1], blocks).spread()),
         (params.coefficients(), problem.neurons),
     )
     groups, means = model.feature_groups(data), _history_means(model, params)

@@ -107,10 +107,6 @@ class Laplace(NamedTuple):
 
         curvature, dispersion_bend, scores = self._total(of_bins)
         scatter = scores if self.blocks is None else sum_of_outer_products(scores, scores)
-        freedom = scatter[-1, -1]
-        if self.blocks is not None:  # Unequal blocks count as fewer equal ones.
-            freedom = safe_divide(scores[:, -1].sum() ** 2, freedom, 0.0) - 1
-            scatter *= 1 + safe_divide(jnp.ones_like(freedom), freedom, 0.0)
 
         # Profile out the dispersion. Near the Poisson limit its curvature is lost to rounding.
         leverage = curvature[-1] / jnp.maximum(dispersion_bend, 1)
@@ -119,6 +115,15 @@ class Laplace(NamedTuple):
         hessian = frame.completed(curvature[:-1] + prior - jnp.outer(leverage, curvature[-1]))
         factor = jnp.linalg.cholesky(hessian)
         root = jax.scipy.linalg.solve_triangular(factor, jnp.eye(size), lower=True).T
+
+        freedom = scatter[-1, -1]
+        if self.blocks is not None:
+            num_bins = scores[:, -1].sum()
+            freedom = safe_divide(num_bins**2, freedom, 0.0) - 1  # Unequal blocks count as fewer.
+            # Fitting shrinks the scores, by as many coefficients as the prior leaves to the data.
+            num_fitted = frame.identified.sum() - (root * (prior @ root)).sum()
+            spare = jnp.maximum(num_bins - num_fitted - self.problem.family.has_dispersion, 1)
+            scatter *= safe_divide(freedom + 1, freedom, 1.0) * (num_bins - 1) / spare
         inflation = root.T @ (profile @ scatter[:-1, :-1] @ profile.T + prior) @ root
         axes = frame.basis @ root * self.movable[:, None]
         axes = axes.at[-1].add(-center @ axes)
