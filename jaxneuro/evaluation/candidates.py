@@ -14,6 +14,7 @@ from jaxneuro.evaluation.held_out import held_out_score, hold_out
 from jaxneuro.evaluation.splits import split
 from jaxneuro.models.gamma_poisson import GammaPoisson
 from jaxneuro.models.glm.model import GLM
+from jaxneuro.models.glm.placement import as_priors
 from jaxneuro.models.glm.priors import Ridge
 from jaxneuro.models.protocol import Model
 from jaxneuro.models.states.hmm import PoissonHMM
@@ -66,7 +67,7 @@ def _validated_ridge(settings: dict[str, Any], data: Trials) -> Ridge:
         return ridges[0]
     fit, scores = None, []
     for ridge in ridges:
-        model = GLM(**settings | {"prior": ridge})
+        model = GLM(as_priors(ridge), **settings)
         fit = fit_best(model, train, key=jax.random.key(0), num_restarts=1, init=fit, tol=1e-6)
         if was_interrupted(fit):
             raise KeyboardInterrupt
