@@ -125,7 +125,9 @@ WORKLOADS = {
     "One neuron: 144,000 bins × 48 features": beside_peers(partial(simulated, 144_000, 48, 1)),
     "40 neurons: 100,000 bins × 160 features": beside_peers(partial(simulated, 100_000, 160, 40)),
     "Coupled, Stevenson M1: 146 units, 296 features": beside_peers(stevenson_m1),
-    "An hour of 100 coupled units in 1 ms bins, 500 features": {"jaxneuro": coupled_hour},
+    "An hour of 100 coupled units in 1 ms bins, 500 features": {
+        "jaxneuro": timing.once(coupled_hour)
+    },
 }
 
 if __name__ == "__main__":

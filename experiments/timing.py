@@ -34,6 +34,12 @@ def blas_bound(contender):
     return contender
 
 
+def once(contender):
+    """Mark a contender that is too slow to repeat."""
+    contender.thread_counts = (os.cpu_count(),)
+    return contender
+
+
 def main(workloads):
     """Run `{workload: {contender: function}}`. Command-line words choose workloads."""
     if sys.argv[1:2] == ["--child"]:
@@ -71,8 +77,8 @@ def _measure(contender):
     call = contender()
     cold, describe = seconds_of(call)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    # A peer that takes this long has nothing to warm up, and a second run would only add minutes.
-    warm = cold if cold > 30 else fastest_of(call)
+    # A slow peer that compiles nothing has nothing to warm up, so one run of it is enough.
+    warm = cold if hasattr(contender, "thread_counts") and cold > 5 else fastest_of(call)
     print(json.dumps({"cold": cold, "warm": warm, "bytes": peak, "quality": describe()}))
 
 

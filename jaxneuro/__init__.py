@@ -27,12 +27,15 @@ from jaxneuro.models.glm.params import GLMParams
 from jaxneuro.models.glm.posterior import GLMPosterior
 from jaxneuro.models.glm.priors import GroupLasso, Lasso, Ridge, Smooth
 from jaxneuro.models.glm.simulation import RunawayError
+from jaxneuro.models.gpfa.model import GPFA
+from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.models.protocol import Info, Model, Params, State
 from jaxneuro.models.states.hmm import HMMParams, PoissonHMM
 from jaxneuro.models.states.mixture import MixtureParams, PoissonMixture
 
 __all__ = [
     "GLM",
+    "GPFA",
     "BSpline",
     "Basis",
     "Comparison",
@@ -48,6 +51,7 @@ __all__ = [
     "FitError",
     "GLMParams",
     "GLMPosterior",
+    "GPFAParams",
     "GammaPoisson",
     "GammaPoissonParams",
     "GroupLasso",

@@ -1,5 +1,6 @@
 """Limited-memory BFGS directions, for maximising."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -28,9 +29,9 @@ def remember(memory: Memory, step: Array, fall: Array) -> Memory:
 
 
 def ascent_direction(
-    memory: Memory, gradient: Float[Array, " coordinate"], curvature: Float[Array, " coordinate"]
+    memory: Memory, gradient: Float[Array, " coordinate"], precondition: Callable[[Array], Array]
 ) -> Float[Array, " coordinate"]:
-    """The inverse Hessian times the gradient, starting from a rescaled diagonal `curvature`."""
+    """The inverse Hessian times the gradient, starting from a rescaled guess at that inverse."""
     products = (memory.steps * memory.falls).sum(-1)
     pairs = (memory.steps, memory.falls, safe_divide(jnp.ones_like(products), products, 0.0))
 
@@ -44,5 +45,6 @@ def ascent_direction(
         return direction + (share - inverse * (fall * direction).sum()) * step, None
 
     residual, shares = jax.lax.scan(remove, gradient, pairs)
-    scale = safe_divide(products[0], (memory.falls[0] ** 2 / curvature).sum(), 1.0)
-    return jax.lax.scan(restore, scale * residual / curvature, (*pairs, shares), reverse=True)[0]
+    guess, of_fall = jax.vmap(precondition)(jnp.stack([residual, memory.falls[0]]))
+    scale = safe_divide(products[0], (memory.falls[0] * of_fall).sum(), 1.0)
+    return jax.lax.scan(restore, scale * guess, (*pairs, shares), reverse=True)[0]

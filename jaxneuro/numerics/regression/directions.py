@@ -103,7 +103,8 @@ class Neuron(NamedTuple):
         if self.sparsity is None:
             curvature = self.curvature(point, gradient)
             return self._smooth(
-                lbfgs.ascent_direction(memory, self.whiten(gradient), curvature), gradient
+                lbfgs.ascent_direction(memory, self.whiten(gradient), lambda g: g / curvature),
+                gradient,
             )
 
         geometry, information = self.geometry, self.information(point, gradient)

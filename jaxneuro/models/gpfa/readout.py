@@ -1,0 +1,84 @@
+"""From GPFA's latents to expected counts.
+
+Squaring a predicted root is biased at low rates, so counts come from a Poisson regression:
+
+    log rate = weights · E[x] + ½ weights · Cov[x] weights + bias
+
+Each neuron is regressed on latents inferred without it. Its own noise would otherwise inflate its
+weights, and it would be predicted badly whenever it is hidden.
+"""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.models.gpfa.observations import Observations
+from jaxneuro.models.gpfa.params import GPFAParams
+from jaxneuro.models.gpfa.spectrum import spectrum_of
+from jaxneuro.numerics.gaussian_process.inference import Evidence, posterior_moments
+from jaxneuro.numerics.regression.families import Family
+from jaxneuro.numerics.regression.optimum import ridge_poisson_regression
+
+_NUM_FOLDS = 4
+
+
+def with_readout(params: GPFAParams, observations: Observations, data: Trials) -> GPFAParams:
+    num_neurons, num_latents = params.loadings.shape
+    num_folds = min(_NUM_FOLDS, num_neurons)
+    # Fold f holds the neurons f, f + num_folds, and so on. Short folds repeat their last.
+    members = np.arange(-(-num_neurons // num_folds) * num_folds).reshape(-1, num_folds).T
+    members = np.where(members < num_neurons, members, members - num_folds)
+    entries, observed = data.exposure_factors()
+
+    def of_fold(neurons: Array) -> tuple[Array, Array]:
+        visible = jnp.ones(num_neurons).at[neurons].set(float(num_neurons == 1))
+        evidence = observations.evidence(params, visible)
+        _, means, _ = posterior_moments(params.timescales_in_bins, evidence)
+        exposure = entries if entries.shape[-1] == 1 else entries[..., neurons]
+        arrays = (means, data.counts[..., neurons], exposure)
+        # At this precision, the prior variance of a log rate is 1.
+        weights, bias = ridge_poisson_regression(
+            *(array.reshape(-1, array.shape[-1]) for array in arrays),
+            observed[neurons],
+            num_latents,
+            data.bin_width,
+        )
+        precision = evidence.precision
+        precision = (
+            precision if precision.ndim == 2 else precision.sum((0, 1)) / observations.num_bins
+        )
+        return weights, bias - _half_variance(weights, params, precision)
+
+    by_fold = jax.lax.map(of_fold, jnp.asarray(members))
+    weights, bias = (jax.lax.collapse(a.swapaxes(0, 1), 0, 2)[:num_neurons] for a in by_fold)
+    return replace(params, readout_weights=weights, readout_bias=bias)
+
+
+def expected_values(
+    params: GPFAParams, evidence: Evidence, real_valued: bool
+) -> Float[Array, "trial time neuron"]:
+    """Expected counts or, for real values fitted without a readout, the expected values."""
+    _, means, _ = posterior_moments(params.timescales_in_bins, evidence)
+    precisions = evidence.precision[None]
+    if evidence.precision.ndim > 2:  # Each trial has its own mean precision.
+        precisions = (
+            evidence.precision.sum(1) / jnp.maximum(evidence.in_trial.sum(1), 1)[:, None, None]
+        )
+    weights = params.loadings if params.readout_weights is None else params.readout_weights
+    half_variance = jax.vmap(lambda p: _half_variance(weights, params, p))(precisions)[:, None]
+
+    if params.readout_bias is not None:
+        drive = means @ weights.T + half_variance + params.readout_bias[None, None]
+        return Family(bin_width=params.bin_width).mean(drive)
+    roots = means @ weights.T + params.offset[None, None]
+    return roots if real_valued else roots**2 + 2 * half_variance + params.noise[None, None]
+
+
+def _half_variance(weights: Array, params: GPFAParams, precision: Array) -> Float[Array, " neuron"]:
+    """Half the posterior variance of each neuron's drive, far from the ends of a trial."""
+    explained = spectrum_of(params.timescales_in_bins, precision).explained()
+    return ((weights - weights @ explained) * weights).sum(1) / 2

@@ -1,0 +1,95 @@
+"""Where a GPFA fit begins: factor analysis, rotated so that each latent has its own timescale."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxneuro.models.gpfa.observations import Observations
+from jaxneuro.models.gpfa.params import GPFAParams
+from jaxneuro.numerics.densities import safe_divide
+from jaxneuro.numerics.linear import sum_of_outer_products
+
+_LAG = 2
+_FACTOR_STEPS = 10
+_JITTER = 0.03
+
+
+class Training(NamedTuple):
+    """The training data, and the limits that it puts on the parameters.
+
+    Attributes:
+        scale: Each neuron's standard deviation. For one that never varies, the others' typical one.
+        floor: The least noise variance.
+        loaded: False for a neuron whose loadings are held at zero, because it is constant or
+            repeats an earlier one. A latent would otherwise be spent on predicting the copy.
+    """
+
+    observations: Observations
+    scale: Float[Array, " neuron"]
+    floor: Float[Array, " neuron"]
+    loaded: Bool[Array, " neuron"]
+
+
+def training_of(observations: Observations, variance_floor: Array) -> Training:
+    variance, eps = observations.variance, jnp.finfo(observations.mean.dtype).eps
+    varies = variance > (10 * eps * observations.mean) ** 2
+    typical = safe_divide(jnp.where(varies, variance, 0).sum(), varies.sum(), 1.0)
+    variance = jnp.where(varies, variance, typical)
+    training = Training(observations, jnp.sqrt(variance), variance_floor * variance, varies)
+    repeats = jnp.tril(_correlation(training, 0) > 1 - 1e-4, -1).any(1)
+    return training._replace(loaded=varies & ~repeats)
+
+
+def starting_params(
+    training: Training, num_latents: int, bin_width: float, key: PRNGKeyArray
+) -> GPFAParams:
+    same, lagged = _correlation(training, 0), _correlation(training, _LAG)
+    # Distinct eigenvalues keep the start differentiable.
+    spread = jnp.diag(1e-3 * jnp.linspace(0, 1, len(same)))
+    values, vectors = jnp.linalg.eigh(same + lagged + spread)
+    loadings = (
+        vectors[:, -num_latents:] * jnp.sqrt(jnp.maximum(values[-num_latents:] - 1, 0.1) / 2)[None]
+    )
+
+    def regression(loadings: Array, noise: Array, prior: float) -> tuple[Array, Array]:
+        scaled = loadings / noise[:, None]
+        covariance = jnp.linalg.inv(prior * jnp.eye(num_latents) + scaled.T @ loadings)
+        return scaled @ covariance, covariance
+
+    def factor_step(_: int, factors: tuple[Array, Array]) -> tuple[Array, Array]:
+        weights, covariance = regression(*factors, 1.0)
+        cross = same @ weights
+        loadings = cross @ jnp.linalg.inv(covariance + weights.T @ cross)
+        return loadings, jnp.maximum(1 - (loadings * cross).sum(1), 0.1)
+
+    start = (loadings, jnp.maximum(1 - (loadings**2).sum(1), 0.3))
+    loadings, noise = jax.lax.fori_loop(0, _FACTOR_STEPS, factor_step, start)
+    weights, _ = regression(loadings, noise, 0.01)
+    correlations, rotation = jnp.linalg.eigh(
+        weights.T @ lagged @ weights + spread[:num_latents, :num_latents]
+    )
+    timescales = _LAG / jnp.sqrt(-2 * jnp.log(jnp.clip(correlations, 0.05, 0.95)))
+
+    # Drawn in float32, so that one key gives one start in any precision.
+    draws = jax.random.normal(key, (num_latents + 1, num_latents), jnp.float32)
+    loadings = loadings @ (rotation + 3 * _JITTER * draws[1:])
+    variance = jnp.where(training.loaded, noise * training.scale**2, training.observations.variance)
+    return GPFAParams(
+        loadings * (training.scale * training.loaded)[:, None],
+        training.observations.mean,
+        jnp.maximum(variance, training.floor),
+        timescales * jnp.exp(10 * _JITTER * draws[0]) * bin_width,
+        bin_width=bin_width,
+    )
+
+
+def _correlation(training: Training, lag: int) -> Float[Array, "neuron neuron"]:
+    """Symmetrised, and shrunk towards zero where entries are missing."""
+    observations = training.observations
+    later = observations.centered[:, lag:]
+    products = sum_of_outer_products(observations.centered[:, : later.shape[1]], later)
+    norms = training.scale * jnp.sqrt(jnp.maximum(observations.num_seen, 1))
+    weights = training.loaded / norms
+    return (products + products.T) / 2 * weights[:, None] * weights[None]

@@ -1,0 +1,1 @@
+"""Exact inference for independent smooth Gaussian processes. Timescales are in bins."""
