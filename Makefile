@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: $(VENV)/installed
 	$(BIN)/jaxneuro compare $(FILE) --out results
 
 test: $(VENV)/installed
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+
+test-slow: $(VENV)/installed
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -39,7 +39,20 @@ def elephant():
     def call():
         with contextlib.redirect_stdout(io.StringIO()):
             params, _ = gpfa_core.fit(trials, x_dim=16, bin_width=1e3 * maze.BIN_WIDTH)
-        return lambda: f"objective {gpfa_core.exact_inference_with_ll(trials, params)[1]:,.0f}"
+        return partial(describe, params)
+
+    def describe(theirs):
+        """Its likelihood on whole trials, and how far our inference is from its own."""
+        inferred, objective = gpfa_core.exact_inference_with_ll(trials, theirs)
+        timescales = maze.BIN_WIDTH / np.sqrt(theirs["gamma"])
+        arrays = theirs["C"], theirs["d"], np.diag(theirs["R"]), timescales
+        params, model = jn.GPFAParams(*arrays, bin_width=maze.BIN_WIDTH), jn.GPFA(16)
+        data = jn.trials(held_in_counts(), bin_width=maze.BIN_WIDTH)
+        gap = abs(model.infer(params, data).mean.mT - np.stack(inferred["latent_variable"])).max()
+        return (
+            f"objective {objective:,.0f}; at its parameters ours is "
+            f"{model.log_likelihood(params, data):,.0f}, with means within {gap:.0e}"
+        )
 
     return call
 

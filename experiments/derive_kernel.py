@@ -55,7 +55,7 @@ def fit(order):
         by_ladder = [(errors(both + nudge) - errors(both - nudge)) / 2e-5 for nudge in nudges]
         return np.c_[np.transpose(by_ladder), moves @ readout + readout @ moves]
 
-    # Every other state is in phase with the last, so their amplitudes add, and can be fitted linearly.
+    # Every other state is in phase with the last, so their amplitudes can be fitted linearly.
     frequencies = np.linspace(0, 12, 400)
     shifted = 1j * frequencies[:, None, None] * np.eye(order) - drift_of(ladder)
     responses = np.linalg.inv(shifted)[..., 0] * np.sqrt(2 * ladder[0])

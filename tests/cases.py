@@ -32,6 +32,7 @@ class Case:
         truth: Makes the parameters to sample from, for `NUM_NEURONS` and `BIN_WIDTH`.
         log_joint: `(model, params, latents, data)` to a sum of scipy log densities.
         assert_recovered: `(fitted, truth)`, for a fit to a sample of `SHAPE`.
+        log_rates: `(truth, latents)` to log rates, for a model whose own samples are not counts.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Case:
     truth: Callable[[], Any]
     log_joint: Callable[..., float]
     assert_recovered: Callable[[Any, Any], None]
+    log_rates: Callable[[Any, Any], Any] | None = None
 
     @property
     def model(self):
@@ -115,6 +117,28 @@ def glm_truth():
     return jn.GLMParams(weights, np.log(rates), mean_counts=0.08 * rates, bin_width=BIN_WIDTH)
 
 
+def gpfa_truth():
+    weights = 0.4 * np.array([[1.5, 1, 0.9, -0.3, 0.2, 1], [0.3, -0.9, 0.7, 1.4, 1.1, -0.5]]).T
+    rates = RATES[2] / 2 + 15
+    roots = np.sqrt(rates * BIN_WIDTH)
+    arrays = (weights * roots[:, None] / 2, roots, np.full(NUM_NEURONS, 0.3), [0.15, 0.5])
+    return jn.GPFAParams(*arrays, weights, np.log(rates), bin_width=BIN_WIDTH)
+
+
+def kernel_matrix(timescale, num_bins, bin_width=BIN_WIDTH):
+    lags = bin_width * np.subtract.outer(np.arange(num_bins), np.arange(num_bins))
+    return 0.999 * np.exp(-(lags**2) / (2 * timescale**2)) + 0.001 * np.eye(num_bins)
+
+
+def gpfa_log_joint(model, params, latents, data):
+    means = latents @ params.loadings.T + params.offset
+    total = stats.norm.logpdf(data.counts, means, np.sqrt(params.noise))[data.observed].sum()
+    for trial, length in zip(latents, np.asarray(data.lengths), strict=True):
+        for path, timescale in zip(trial[:length].T, params.timescales, strict=True):
+            total += stats.multivariate_normal.logpdf(path, cov=kernel_matrix(timescale, length))
+    return total
+
+
 def within(**tolerances):
     """Recovery of the named parameters, each to about four standard errors."""
 
@@ -165,6 +189,18 @@ CASES = [
         log_joint=glm_log_joint,
         assert_recovered=within(weights={"atol": 0.07}, bias={"atol": 0.3}),
     ),
+    Case(
+        "gpfa",
+        # One neuron's floor binds, so that the hyperparameter matters.
+        lambda value: jn.GPFA(
+            2, variance_floor=0.01 + (0.6 + value / 500) * np.eye(NUM_NEURONS)[2]
+        ),
+        default=1.0,
+        truth=gpfa_truth,
+        log_joint=gpfa_log_joint,
+        assert_recovered=within(timescales={"rtol": 0.15}, readout_weights={"atol": 0.15}),
+        log_rates=lambda truth, latents: latents @ truth.readout_weights.T + truth.readout_bias,
+    ),
 ]
 
 
@@ -212,8 +248,12 @@ def sample(case, seed=0, **layout):
     blank = Recording(np.zeros(SHAPE), **layout)
     with jax.enable_x64(False):  # The draws depend on the precision.
         like = Recording(blank.counts, exposure=blank.exposure).trials()
-        _, data = case.model.sample(case.truth(), key=jax.random.key(seed), like=like)
-    return blank._replace(counts=np.array(data.counts, float))
+        latents, data = case.model.sample(case.truth(), key=jax.random.key(seed), like=like)
+        counts = data.counts
+        if case.log_rates is not None:
+            rates = np.exp(case.log_rates(*jax.device_get((case.truth(), latents))))
+            counts = np.random.default_rng(seed).poisson(rates * BIN_WIDTH * blank.exposure)
+    return blank._replace(counts=np.array(counts, float))
 
 
 def awkward(case, seed=0):

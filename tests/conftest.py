@@ -1,10 +1,15 @@
+import inspect
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import pytest
+
+# The workers fill the cores, and BLAS threads that wait for a busy core are very slow.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import jax
 
 pytest.register_assert_rewrite("cases")
 
@@ -24,6 +29,18 @@ def compile_cheaply():
 
 
 compile_cheaply()
+
+
+def pytest_collection_modifyitems(items):
+    """Compiling the gradient of a whole GPFA or GLM fit takes up to a minute for each kind."""
+    for item in items:
+        case = getattr(item, "callspec", None) and item.callspec.params.get("case")
+        if (
+            case
+            and case.name in ("glm", "gpfa")
+            and "differentiated" in inspect.getsource(item.function)
+        ):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

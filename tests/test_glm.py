@@ -313,6 +313,36 @@ def predictions(inputs):
     return jn.GLM().predict(jn.fit(jn.GLM(), data).params, data)
 
 
+def test_a_weak_lasso_on_lags_of_an_oversampled_stimulus():
+    smooth = ndimage.gaussian_filter1d(np.random.default_rng(1).normal(size=2200), 4)
+    lags = np.lib.stride_tricks.sliding_window_view(smooth / smooth.std(), 12)[:2100]
+    inputs = lags.reshape(INPUTS.shape)
+    means = np.exp(inputs @ np.sin(np.arange(12) / 2) / 5)[..., None] * EXPOSURE
+    data, strength = recording(np.random.default_rng(2).poisson(means), inputs), 0.1
+    params = jn.fit(jn.GLM(jn.Lasso(strength)), data).params
+    for neuron in range(NUM_NEURONS):
+        counts, rows, exposure = columns(data, neuron)
+        signed = np.c_[rows[:, :-1], -rows[:, :-1], rows[:, -1]]
+        penalties = np.r_[np.full(24, strength), 0]
+
+        def loss(point, signed=signed, counts=counts, exposure=exposure, penalties=penalties):
+            drive = signed @ point
+            means = np.exp(drive) * exposure * BIN_WIDTH
+            value = means.sum() - counts @ drive + penalties @ point
+            return value, signed.T @ (means - counts) + penalties
+
+        weights = np.float64(params.weights[:, neuron])
+        found = np.r_[weights.clip(0), (-weights).clip(0), params.bias[neuron]]
+        bounds, options = [(0, None)] * 24 + [(None, None)], {"ftol": 0, "gtol": 0, "maxcor": 30}
+        best = optimize.minimize(loss, found, jac=True, bounds=bounds, options=options)
+        assert loss(found)[0] - best.fun < 1e-3
+
+
+def test_separable_bernoulli_data_is_fitted_to_its_supremum():
+    data = jn.trials(INPUTS[..., :1] > 0, bin_width=BIN_WIDTH, inputs=INPUTS[..., :1])
+    assert jn.fit(jn.GLM(family="bernoulli"), data).objective > -0.01
+
+
 def test_the_units_of_a_feature_change_no_prediction():
     scales, offsets = np.resize([400, 5, 1e-5, 1], 12), np.resize([1500, 275, 0, 0], 12)
     assert_close(predictions(INPUTS * scales + offsets), predictions(INPUTS), rtol=1e-3)

@@ -26,9 +26,13 @@ def aligned_inputs(
 
     xp = array_module(inputs, lengths, mask)
     in_trial = xp.arange(num_bins)[None, :, None] < xp.asarray(lengths)[:, None, None]
-    finite = xp.isfinite(inputs)
-    if xp is np and in_trial.all() and finite.all():
+    if (
+        xp is np
+        and in_trial.all()
+        and np.isfinite([inputs.min(initial=0), inputs.max(initial=0)]).all()
+    ):
         return as_float(inputs)
+    finite = xp.isfinite(inputs)
     seen = in_trial
     if mask is not None and mask.ndim == 3:
         seen = seen & xp.asarray(mask).any(-1, keepdims=True)

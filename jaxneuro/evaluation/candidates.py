@@ -16,6 +16,7 @@ from jaxneuro.models.gamma_poisson import GammaPoisson
 from jaxneuro.models.glm.model import GLM
 from jaxneuro.models.glm.placement import as_priors
 from jaxneuro.models.glm.priors import Ridge
+from jaxneuro.models.gpfa.model import GPFA
 from jaxneuro.models.protocol import Model
 from jaxneuro.models.states.hmm import PoissonHMM
 from jaxneuro.models.states.mixture import PoissonMixture
@@ -43,6 +44,11 @@ class Candidate:
 def _states(train: Trials) -> dict[str, Any]:
     """Eight states, or fewer where so few neurons could not tell eight apart."""
     return {"num_states": min(8, train.num_neurons + 1)}
+
+
+def _latents(train: Trials) -> dict[str, Any]:
+    """One latent for every eight neurons, from two to sixteen."""
+    return {"num_latents": min(max(train.num_neurons // 8, 2), 16, train.num_neurons)}
 
 
 def _coupling(train: Trials) -> dict[str, Any]:
@@ -83,6 +89,7 @@ CANDIDATES = {
     "mixture": Candidate(PoissonMixture, _states, num_restarts=4, shows="probabilities"),
     "hmm": Candidate(PoissonHMM, _states, num_restarts=4, shows="probabilities"),
     "glm": Candidate(GLM, _coupling),
+    "gpfa": Candidate(GPFA, _latents, shows="mean"),
 }
 
 Models = str | Iterable[str] | Mapping[str, Model] | None

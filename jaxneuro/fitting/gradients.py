@@ -10,14 +10,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jax.scipy.sparse.linalg import gmres
-from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxneuro.fitting import loop
 from jaxneuro.fitting.loop import Problem
 from jaxneuro.fitting.result import Fit
 from jaxneuro.models.protocol import State
-from jaxneuro.numerics.densities import safe_divide, safe_sqrt
+from jaxneuro.numerics import krylov
 from jaxneuro.numerics.tracing import compiled, full_precision
 
 
@@ -52,34 +51,29 @@ def _implicit_backward(
     floats, others = eqx.partition(solution, eqx.is_inexact_array)
     point, unravel = ravel_pytree(floats)
 
-    def outputs(point: Array, varied: Problem) -> tuple[Array, Any, Array]:
+    def stepped(point: Array, varied: Problem) -> tuple[Array, Array]:
         problem, state = eqx.combine(varied, held), eqx.combine(unravel(point), others)
-        stepped, info = problem.model.fixed_point(state, problem.data)
-        params = problem.model.finalize(state, problem.data)
-        return _flat(loop.essence(stepped)), _floats(params), info.objective
+        following, info = problem.model.fixed_point(state, problem.data)
+        return _flat(loop.essence(following)), info.objective
 
-    _, pull_back = jax.vjp(outputs, point, varied)
-    direct = (fit_cotangent.params, fit_cotangent.objective)
-    nothing = jax.tree.map(jnp.zeros_like, direct)
-    target = pull_back((jnp.zeros_like(point), *direct))[0] + _flat(solution_cotangent)
-    adjoint, solved = _solve(lambda u: u - pull_back((u, *nothing))[0], target)
-    gradient = pull_back((adjoint, *direct))[1]
+    def finalized(point: Array, varied: Problem) -> Any:
+        problem, state = eqx.combine(varied, held), eqx.combine(unravel(point), others)
+        return _floats(problem.model.finalize(state, problem.data))
+
+    of_point, direct = jax.vjp(finalized, point, varied)[1](fit_cotangent.params)
+    _, pull_back = jax.vjp(stepped, point, varied)
+    # The objective's cotangent rides along as one more unknown, to share the solver's operator.
+    target = jnp.append(of_point + _flat(solution_cotangent), fit_cotangent.objective)
+    adjoint, solved = krylov.solve(
+        lambda u: u - jnp.append(pull_back((u[:-1], u[-1]))[0], 0), target
+    )
+    indirect = pull_back((adjoint[:-1], fit_cotangent.objective))[1]
+    gradient = jax.tree.map(jnp.add, direct, indirect)
 
     # The trace belongs to the steps taken, which a fixed point knows nothing about.
     right = fit.converged & solved & (fit_cotangent.trace == 0).all()
     gradient = jax.tree.map(lambda leaf: leaf * jnp.where(right, 1, jnp.nan), gradient)
     return _zero_if_unused(gradient, cotangents)
-
-
-def _solve(operator: Any, target: Array) -> tuple[Array, Bool[Array, ""]]:
-    """Solve a linear system without its matrix, and say whether that worked."""
-    tolerance = float(jnp.finfo(target.dtype).eps) ** 0.6
-    scale = jax.lax.stop_gradient(safe_sqrt((target**2).sum()))
-    unit = safe_divide(target, scale, 0.0)
-    solution, _ = gmres(
-        operator, unit, tol=tolerance, restart=60, maxiter=20, solve_method="incremental"
-    )
-    return solution * scale, jnp.linalg.norm(operator(solution) - unit) <= 100 * tolerance
 
 
 @eqx.filter_custom_vjp

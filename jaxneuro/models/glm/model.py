@@ -174,7 +174,9 @@ class GLM(GLMStructure):
 
     def diagnose(self, state: State, data: Trials) -> dict[str, Array]:
         problem = self._cached_regression(data, state.cache)
-        return {"runaway": runaway_weights(problem, state.cache.geometry).T}
+        return {
+            "runaway": runaway_weights(problem, state.cache.geometry, state.params.coefficients()).T
+        }
 
     def remarks(self, diagnostics: dict[str, Array]) -> list[str]:
         pairs = [tuple(pair) for pair in np.argwhere(diagnostics["runaway"]).tolist()]

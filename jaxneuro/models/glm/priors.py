@@ -31,7 +31,7 @@ class Prior(eqx.Module):
     ) -> Array:
         """One neuron's log density, constants included, less any term that has a kink."""
 
-    def start(self, shape: tuple[int, int]) -> Float[Array, "weight neuron"]:
+    def start(self, shape: tuple[int, ...]) -> Float[Array, "weight neuron"]:
         """Weights at which the density is positive."""
         return jnp.zeros(shape)
 
@@ -143,7 +143,7 @@ class Distribution(Prior):
         return jnp.broadcast_to(terms.sum(0), num_neurons)[neuron].astype(weights.dtype)
 
     @jax.numpy_rank_promotion("allow")
-    def start(self, shape: tuple[int, int]) -> Float[Array, "weight neuron"]:
+    def start(self, shape: tuple[int, ...]) -> Float[Array, "weight neuron"]:
         distribution, zeros = self.distribution, jnp.zeros(shape, self.distribution.dtype)
         if len(distribution.event_shape):
             return zeros

@@ -144,7 +144,7 @@ class GLMStructure(Model):
         )
 
     def regression(self, data: Trials, params: GLMParams | None = None) -> Regression:
-        """The numerical problem. Unknown counts stand at the means of `params`, or else of `data`."""
+        """The numerical problem. Unknown counts stand at the means of `params`, or of `data`."""
 
         def rows(values: Array) -> Array:
             return values.reshape(data.num_trials * data.num_bins, values.shape[-1])

@@ -43,7 +43,7 @@ def _value_and_slopes(kernels: Kernels, evidence: Evidence) -> tuple[Array, tupl
     )
     whitener = solve_triangular(factor, jnp.kron(jnp.eye(num_bins), root.T), lower=True)
 
-    targets = (shifts @ cho_solve((root, True), jnp.eye(size))).reshape(num_trials, -1)
+    targets = cho_solve((root, True), shifts.reshape(-1, size).T).T.reshape(num_trials, -1)
     innovations = (targets @ whitener.T) * in_trial.repeat(size, 1)
     pulls = (innovations @ whitener).reshape(shifts.shape).transpose(2, 0, 1)
     means = (pulls @ kernels).transpose(1, 2, 0)

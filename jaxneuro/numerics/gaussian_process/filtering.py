@@ -172,17 +172,22 @@ def bin_by_bin(change: Square, evidence: Evidence) -> Float[Array, ""]:
     num_bins = evidence.in_trial.shape[1]
     length = num_bins if num_bins <= 256 else math.isqrt(num_bins)
 
-    @jax.checkpoint
     def of_piece(belief: _Belief, piece: tuple[Array, Array]) -> tuple[_Belief, Array]:
         belief, record = _filter(change, belief, *piece)
         return belief, record.log_normalizers(piece[0]).sum()
 
     def of_trial(pieces: tuple[Array, Array]) -> Array:
-        return jax.lax.scan(of_piece, _stationary(change, 1), pieces)[1].sum()
+        return jax.lax.scan(jax.checkpoint(of_piece), _stationary(change, 1), pieces)[1].sum()
 
+    if evidence.in_trial.size * change.size <= _STORED_ENTRIES:
+        trials = (evidence.shifts[:, :, None], evidence.precision)
+        return jax.vmap(of_piece, (None, 0))(_stationary(change, 1), trials)[1].sum()
     pieces = (_cut(evidence.shifts[:, :, None], length), _cut(evidence.precision, length))
     batch_size = min(len(pieces[0]), max(1, _STORED_ENTRIES // (length * change.size)))
-    return jax.lax.map(of_trial, pieces, batch_size=batch_size).sum()
+    # Empty trials fill the last batch, so that it needs no program of its own.
+    filler = [(0, -len(pieces[0]) % batch_size)] + [(0, 0)] * 4
+    batches = jax.tree.map(lambda values: jnp.pad(values, filler), pieces)
+    return jax.lax.map(of_trial, batches, batch_size=batch_size).sum()
 
 
 def _cut(

@@ -120,9 +120,10 @@ class Neuron(NamedTuple):
 
         diagonal = scale**2 * jnp.diagonal(geometry.covariance)
         diagonal += stiffness * jnp.diagonal(geometry.prior) + excess * self.free
-        return self._sparse(
-            self.sparsity, point, gradient, bend, jnp.concatenate([diagonal, information])
+        step = self.sparsity.maximize(
+            point, gradient, bend, jnp.concatenate([diagonal, information])
         )
+        return self._sparse(self.sparsity, point, gradient, bend, step)
 
     def newton(self, point: Vector, gradient: Vector) -> Direction:
         smooth, size = self.sparsity is None, len(self.center)
@@ -132,12 +133,14 @@ class Neuron(NamedTuple):
         if self.problem.family.has_dispersion:  # The only coefficient in which it is not concave.
             hessian = hessian.at[-1, -1].max(abs(gradient[-1]))
         if self.sparsity is not None:
-            return self._sparse(self.sparsity, point, gradient, hessian.dot, jnp.diagonal(hessian))
+            step = self.sparsity.maximize(point, gradient, hessian.dot, jnp.diagonal(hessian))
+            step = self.sparsity.polish(point, gradient, hessian, step)
+            return self._sparse(self.sparsity, point, gradient, hessian.dot, step)
 
         # A little damping settles directions that this neuron's own bins leave undetermined.
         approximate = jnp.diag(jax.lax.stop_gradient(self.curvature(point, gradient)))
         eps = jnp.finfo(point.dtype).eps
-        hessian += eps * (10 * approximate + (size + 1) * jnp.diag(jnp.diagonal(hessian)))
+        hessian += eps**1.5 * approximate + eps * (size + 1) * jnp.diag(jnp.diagonal(hessian))
         definite = jnp.isfinite(jnp.linalg.cholesky(jax.lax.stop_gradient(hessian))).all()
         factor = jnp.linalg.cholesky(jnp.where(definite, hessian, approximate))
         return self._smooth(
@@ -145,20 +148,25 @@ class Neuron(NamedTuple):
         )
 
     def penalty_change(self, point: Vector, step: Vector) -> Array | float:
-        """Taken term by term, to resolve changes far below the penalty's own rounding."""
+        return 0.0 if self.sparsity is None else self.sparsity.change(point, step)
+
+    def needs_newton(self, point: Vector, gradient: Vector) -> Array | bool:
+        """Whether the features are too correlated for a lasso's proximal steps to be trusted."""
         if self.sparsity is None:
-            return 0.0
-        return (self.sparsity.terms(point + step) - self.sparsity.terms(point)).sum()
+            return False
+        geometry, size = self.geometry, len(self.center)
+        variances = geometry.variances[self.index] * jnp.diagonal(geometry.covariance)
+        diagonal = self.information(point, gradient)[0] * variances * self.scale**2
+        inflation = diagonal @ geometry.basis**2 / self.curvature(point, gradient)[:size]
+        return inflation.sum() > 1000 + 5 * size
 
     def _smooth(self, whitened: Vector, gradient: Vector) -> Direction:
         return Direction(self.unwhiten(whitened), whitened, whitened @ self.whiten(gradient) / 2)
 
     def _sparse(
-        self, sparsity: Sparsity, point: Vector, gradient: Vector, bend: Callable, diagonal: Vector
+        self, sparsity: Sparsity, point: Vector, gradient: Vector, bend: Callable, step: Vector
     ) -> Direction:
-        step = sparsity.maximize(point, gradient, bend, diagonal)
-        gain = step @ (gradient - bend(step) / 2) - self.penalty_change(point, step)
-        return Direction(step, jnp.zeros_like(step), gain)
+        return Direction(step, jnp.zeros_like(step), sparsity.gain(point, gradient, bend, step))
 
 
 def _on_weights(function: Callable[[Array], Array], vector: Vector, like: Array) -> Vector:

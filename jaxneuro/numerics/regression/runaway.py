@@ -8,12 +8,14 @@ from jaxtyping import Array, Bool
 
 from jaxneuro.numerics.regression.design import Chunk
 from jaxneuro.numerics.regression.geometry import Geometry
-from jaxneuro.numerics.regression.objective import Regression
+from jaxneuro.numerics.regression.objective import Coefficients, Regression
 
 _SUPPRESSION = 1e-3
 
 
-def runaway_weights(problem: Regression, geometry: Geometry) -> Bool[Array, "neuron feature"]:
+def runaway_weights(
+    problem: Regression, geometry: Geometry, point: Coefficients
+) -> Bool[Array, "neuron feature"]:
     """Weights with no prior, on a feature that is at its extreme whenever the neuron fires.
 
     Silencing the neuron at every other value of such a feature always raises the likelihood.
@@ -48,4 +50,11 @@ def runaway_weights(problem: Regression, geometry: Geometry) -> Bool[Array, "neu
         held |= problem.split(problem.sparsity.lasso + problem.sparsity.group_lasso)[0] > 0
     if problem.free is not None:
         held |= ~problem.free
-    return jax.lax.cond(held.all(), lambda: ~held, search)
+    suspect = jax.lax.cond(held.all(), lambda: jnp.array(False), lambda: _silences(problem, point))
+    return jax.lax.cond(suspect, search, lambda: jnp.zeros_like(held))
+
+
+def _silences(problem: Regression, point: Coefficients) -> Bool[Array, ""]:
+    """Whether the fit all but silences some neuron in some bin. This costs one product."""
+    lowest = problem.design.total(lambda chunk: chunk.drive(point).min(0), combine=jnp.minimum)
+    return (problem.family.mean(lowest) < 10 * _SUPPRESSION * problem.mean_counts).any()

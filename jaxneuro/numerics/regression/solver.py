@@ -76,7 +76,8 @@ def climb(problem: Regression, geometry: Geometry, ascent: Ascent, tolerance: Ar
             jnp.where(slight & (old.num_tries > newton_from), old.num_idle + 1, 0),
             old.done,
         )
-        return select(old.done, old, new), moved & ~old.done & (old.num_tries >= newton_from)
+        exact = (old.num_tries >= newton_from) | neuron.needs_newton(place.point, place.gradient)
+        return select(old.done, old, new), moved & ~old.done & exact
 
     def use_newton(carry: tuple[Direction, Array]) -> tuple[Direction, Array]:
         directions, waiting = carry

@@ -11,6 +11,7 @@ from jaxneuro.numerics.densities import positive, safe_divide, safe_sqrt
 
 _POWER_ITERATIONS = 15
 _PROXIMAL_ITERATIONS = 150
+_POLISH_ITERATIONS = 8
 
 
 class Sparsity(eqx.Module):
@@ -27,6 +28,14 @@ class Sparsity(eqx.Module):
         """Each coefficient's share of the penalty."""
         sizes = self._over_block(jnp.ones_like(values))
         return self.lasso * abs(values) + self.group_lasso * self._norms(values) / sizes
+
+    def change(self, start: Array, step: Array) -> Float[Array, ""]:
+        """Taken term by term, to resolve changes far below the penalty's own rounding."""
+        return (self.terms(start + step) - self.terms(start)).sum()
+
+    def gain(self, start: Array, gradient: Array, bend: Callable, step: Array) -> Float[Array, ""]:
+        """What `maximize` maximises."""
+        return step @ (gradient - bend(step) / 2) - self.change(start, step)
 
     def pinned(self, values: Float[Array, " coefficient"]) -> Array:
         """Where the penalty holds a coefficient at exactly zero."""
@@ -66,6 +75,29 @@ class Sparsity(eqx.Module):
 
         zeros = jnp.zeros_like(start)
         return jax.lax.fori_loop(0, _PROXIMAL_ITERATIONS, ascend, (zeros, zeros, zeros[0]))[0]
+
+    def polish(self, start: Array, gradient: Array, hessian: Array, step: Array) -> Array:
+        """Improve a step by Newton's method on the coefficients that it leaves nonzero.
+
+        Each round stops where a coefficient first reaches zero, and then goes on without it.
+        Correlated features, which slow proximal steps to a crawl, cost this nothing.
+        """
+        slope = jax.grad(lambda values: self.terms(values).sum())
+        damping = len(start) * jnp.finfo(start.dtype).eps * jnp.diagonal(hessian)
+
+        def improve(_: int, step: Array) -> Array:
+            point = start + step
+            active = ~self.pinned(point) & (damping > 0)
+            system = (hessian + jax.jacfwd(slope)(point)) * active[:, None] * active[None]
+            system += jnp.diag(jnp.where(active, damping, 1))
+            move = jnp.linalg.solve(system, (gradient - hessian @ step - slope(point)) * active)
+            crosses = (self.lasso > 0) & (point * (point + move) < 0)
+            reach = jnp.where(crosses, -safe_divide(point, move, 0.0), 1)
+            moved = jnp.where(crosses & (reach == reach.min()), -start, step + reach.min() * move)
+            gains = [self.gain(start, gradient, hessian.dot, one) for one in (moved, step)]
+            return jnp.where(gains[0] > gains[1], moved, step)
+
+        return jax.lax.fori_loop(0, _POLISH_ITERATIONS, improve, step)
 
     def _shrink(self, values: Array, rates: Array, norms: Array) -> Array:
         """The proximal map, given a guess at the norms of its result's blocks.
