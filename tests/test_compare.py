@@ -72,14 +72,6 @@ def test_the_documented_spikes_are_scored(num_neurons, scored):
     assert comparison["gamma_poisson"].bits_per_spike == pytest.approx(exact, abs=1e-5)
 
 
-def test_inputs_are_built_without_the_held_out_spikes(monkeypatch):
-    seen = []
-    entry = Candidate(jn.GammaPoisson, inputs=lambda data: seen.append(data.counts))
-    monkeypatch.setitem(CANDIDATES, "spy", entry)
-    jn.compare(jn.datasets.simulated_population(**SMALL).data, "spy")
-    assert [np.any(counts, (0, 1)).tolist() for counts in seen] == [[True, True, True, False]] * 2
-
-
 def test_names_are_lenient_and_the_baseline_comes_first():
     chosen = choose_candidates(["HMM", "poisson-mixture", "PoissonHMM", "Gamma_Poisson"])
     assert list(chosen) == ["gamma_poisson", "hmm", "mixture"]

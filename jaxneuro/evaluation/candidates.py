@@ -31,14 +31,12 @@ class Candidate:
         settings: Constructor arguments, given the training data.
         num_restarts: More than 1 where the objective has poor local optima.
         shows: The field of the posterior that the figure draws, if any.
-        inputs: Builds the model's inputs. The held-out spikes are erased from what it is given.
     """
 
     model_class: Callable[..., Model]
     settings: Callable[[Trials], dict[str, Any]] = field(default=lambda train: {})
     num_restarts: int = 1
     shows: Literal["probabilities", "mean"] | None = None
-    inputs: Callable[[Trials], Any] | None = None
 
 
 def _states(train: Trials) -> dict[str, Any]:

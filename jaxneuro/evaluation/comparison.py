@@ -135,10 +135,6 @@ def _evaluate(
     """The fields of the candidate's `Row`."""
     model = candidate.model_class(**candidate.settings(train))
     visible, scored = hold_out(test)
-    if candidate.inputs is not None:
-        train = train.with_inputs(candidate.inputs(hold_out(train)[0]))
-        visible = visible.with_inputs(candidate.inputs(visible))
-
     fit = fit_best(model, train, key=key, num_restarts=candidate.num_restarts, progress=progress)
     results = {"model": model, "fit": fit, "status": Status(int(fit.status)).name.lower()}
     if fit.failed:

@@ -27,7 +27,7 @@ class _Search(NamedTuple):
     following: Vector
     directions: Float[Array, "memory size"]
     images: Float[Array, "memory size"]
-    count: Int[Array, ""]
+    num_done: Int[Array, ""]
 
 
 def solve(operator: Callable[[Vector], Vector], target: Vector) -> tuple[Vector, Bool[Array, ""]]:
@@ -45,7 +45,7 @@ def _iterate(operator: Callable[[Vector], Vector], target: Vector) -> tuple[Vect
     unit, tolerance, norm = safe_divide(target, scale, 0.0), eps**0.6, jnp.linalg.norm
 
     def improve(search: _Search) -> _Search:
-        slot = search.count % _MEMORY
+        slot = search.num_done % _MEMORY
         directions, images = search.directions.at[slot].set(0), search.images.at[slot].set(0)
         direction, image = search.following, operator(search.following)
         whole = norm(image)
@@ -65,11 +65,11 @@ def _iterate(operator: Callable[[Vector], Vector], target: Vector) -> tuple[Vect
             following,
             directions.at[slot].set(direction),
             images.at[slot].set(image),
-            jnp.where(exhausted, _MOST_ITERATIONS, search.count + 1),
+            jnp.where(exhausted, _MOST_ITERATIONS, search.num_done + 1),
         )
 
     def unfinished(search: _Search) -> Array:
-        return (norm(search.residual) > tolerance) & (search.count < _MOST_ITERATIONS)
+        return (norm(search.residual) > tolerance) & (search.num_done < _MOST_ITERATIONS)
 
     empty = jnp.zeros((_MEMORY, len(target)), target.dtype)
     start = _Search(empty[0], unit, unit, empty, empty, jnp.array(0))

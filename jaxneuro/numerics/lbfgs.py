@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxneuro.numerics.densities import safe_divide
 from jaxneuro.numerics.tracing import select
@@ -26,6 +26,15 @@ def remember(memory: Memory, step: Array, fall: Array) -> Memory:
     """Add a step, unless it met no curvature: that would make the next direction go downhill."""
     pushed = jax.tree.map(lambda new, old: jnp.vstack([new, old[:-1]]), Memory(step, fall), memory)
     return select((step * fall).sum() > jnp.finfo(step.dtype).tiny ** 0.4, pushed, memory)
+
+
+def has_risen(change: Array, integrated: Array, resolution: Array) -> Bool[Array, ""]:
+    """Whether a step went uphill, given the `change` in value and the `integrated` slope.
+
+    The slope decides where two values are within `resolution`, too close to tell apart.
+    """
+    rose = (change > resolution) | (change > -resolution) & (integrated >= 0)
+    return rose & jnp.isfinite(integrated)
 
 
 def ascent_direction(

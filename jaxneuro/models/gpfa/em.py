@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxneuro.models.gpfa.observations import Observations
 from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.models.gpfa.spectrum import spectrum_of
 from jaxneuro.models.gpfa.start import Training
@@ -54,25 +55,20 @@ def em_step(params: GPFAParams, training: Training) -> tuple[GPFAParams, Float[A
         params.timescales,
         bin_width=params.bin_width,
     )
-    factors = _timescale_factors(
-        updated.timescales_in_bins, observations.evidence(updated), observations.num_bins
-    )
+    factors = _timescale_factors(updated, observations)
     objective = of_latents + observations.noise_log_likelihood(params)
     return replace(updated, timescales=params.timescales * factors), objective
 
 
-def _timescale_factors(
-    timescales: Array, evidence: Evidence, num_bins: Array
-) -> Float[Array, " latent"]:
+def _timescale_factors(params: GPFAParams, observations: Observations) -> Float[Array, " latent"]:
+    timescales, num_bins = params.timescales_in_bins, observations.num_bins
+    evidence = observations.evidence(params)
+
     def value_at(step: Array, timescales: Array, evidence: Evidence) -> Array:
         return log_normalizer(timescales * jnp.exp(step), evidence)
 
     value, slope = jax.value_and_grad(value_at)(jnp.zeros_like(timescales), timescales, evidence)
-    precision = (
-        evidence.precision
-        if evidence.precision.ndim == 2
-        else evidence.precision.sum((0, 1)) / num_bins
-    )
+    precision = observations.mean_precision(evidence)
     information = jnp.diagonal(spectrum_of(timescales, precision).information())[-len(slope) :]
     step = slope / (num_bins * information + abs(slope) + 1)
 

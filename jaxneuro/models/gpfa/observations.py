@@ -53,6 +53,10 @@ class Observations(NamedTuple):
             precision = precision.reshape(*self.in_trial.shape, *products.shape[1:])
         return Evidence(self.centered @ scaled - expected, precision, self.in_trial)
 
+    def mean_precision(self, evidence: Evidence) -> Float[Array, "latent latent"]:
+        precision = evidence.precision
+        return precision if precision.ndim == 2 else precision.sum((0, 1)) / self.num_bins
+
     def noise_log_likelihood(self, params: GPFAParams) -> Float[Array, ""]:
         """The log-likelihood if the latents were zero."""
         squares = (self.variance + (params.offset - self.mean) ** 2) / params.noise

@@ -40,17 +40,12 @@ def with_readout(params: GPFAParams, observations: Observations, data: Trials) -
         _, means, _ = posterior_moments(params.timescales_in_bins, evidence)
         exposure = entries if entries.shape[-1] == 1 else entries[..., neurons]
         arrays = (means, data.counts[..., neurons], exposure)
+        features, counts, exposure = (array.reshape(-1, array.shape[-1]) for array in arrays)
         # At this precision, the prior variance of a log rate is 1.
         weights, bias = ridge_poisson_regression(
-            *(array.reshape(-1, array.shape[-1]) for array in arrays),
-            observed[neurons],
-            num_latents,
-            data.bin_width,
+            features, counts, exposure, observed[neurons], num_latents, data.bin_width
         )
-        precision = evidence.precision
-        precision = (
-            precision if precision.ndim == 2 else precision.sum((0, 1)) / observations.num_bins
-        )
+        precision = observations.mean_precision(evidence)
         return weights, bias - _half_variance(weights, params, precision)
 
     by_fold = jax.lax.map(of_fold, jnp.asarray(members))

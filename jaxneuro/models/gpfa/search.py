@@ -84,12 +84,9 @@ def try_step(search: Search, training: Training) -> Search:
     value, slope = value_and_slope(tried, training)
     gradient = ravel_pytree(slope)[0]
 
-    # Where two values are too close to tell apart, integrate the slope between them instead.
     size = abs(search.value) + training.observations.num_seen.sum()
     change, resolution = value - search.value, 20 * jnp.finfo(value.dtype).eps * size
-    integrated = (search.gradient + gradient) @ step / 2
-    rose = (change > resolution) | (change > -resolution) & (integrated >= 0)
-    moved = first | rose & jnp.isfinite(integrated)
+    moved = first | lbfgs.has_risen(change, (search.gradient + gradient) @ step / 2, resolution)
     point, value, kept = select(moved, (tried, value, gradient), search[:3])
     memory = lbfgs.remember(search.memory, step, jnp.where(moved, search.gradient - gradient, 0))
 

@@ -203,12 +203,9 @@ def _line_search(problem: Regression, geometry: Geometry, place: Place, steps: A
 
 
 def _is_better(neuron: Neuron, old: Place, new: Place, step: Vector) -> Bool[Array, ""]:
-    """Where the values are too close to tell apart, integrate the slope along the step instead."""
     penalty = neuron.penalty_change(old.point, step)
-    change, resolution = new.value - old.value - penalty, _resolution(neuron, old)
     integrated = (old.gradient + new.gradient) @ step / 2 - penalty
-    rose = (change > resolution) | (change > -resolution) & (integrated >= 0)
-    return rose & jnp.isfinite(integrated)
+    return lbfgs.has_risen(new.value - old.value - penalty, integrated, _resolution(neuron, old))
 
 
 def _resolution(neuron: Neuron, place: Place) -> Float[Array, ""]:
