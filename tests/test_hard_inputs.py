@@ -83,7 +83,8 @@ def test_a_wholly_missing_unit(case):
     params = fitted(case, hidden)
     assert_close(fitted(case, hidden.with_unit(LAST, counts=7, observed=False)), params)
     others = jn.trials(recording.counts[..., :LAST], bin_width=BIN_WIDTH, inputs=INPUTS)
-    without = case.model.predict(jn.fit(case.model, others).params, others)
+    model = jax.tree.map(lambda a: a[:LAST] if a.shape == (NUM_NEURONS,) else a, case.model)
+    without = model.predict(jn.fit(model, others).params, others)
     assert_close(predicted(case, params, hidden)[..., :LAST], without, rtol=0.01)
     assert is_finite(differentiated(case)(*arguments(case, hidden)))
 
