@@ -17,11 +17,11 @@ def held_in_counts():
     return np.asarray(maze.split()[0].counts)[..., ~maze.HELD_OUT]
 
 
-def our_fit(model, counts_of, **options):
+def our_fit(model, counts_of):
     counts = counts_of()
 
     def call():
-        fit = jn.fit(model, jn.trials(counts, bin_width=maze.BIN_WIDTH), **options)
+        fit = jn.fit(model, jn.trials(counts, bin_width=maze.BIN_WIDTH))
         status = jn.Status(int(fit.status)).name.lower()
         return lambda: f"objective {fit.objective:,.0f}; {status} after {fit.num_steps} steps"
 
@@ -78,14 +78,19 @@ def simulated(num_trials, num_bins, num_neurons):
     return rng.poisson(np.exp(latents / latents.std((0, 1)) @ loadings - 1.8)).astype(np.uint8)
 
 
+def one_step(model, size):
+    """One step of the default search, and the working memory that XLA plans for it."""
+    data = jn.trials(simulated(*size), bin_width=maze.BIN_WIDTH)
+    state = model.init(data, key=jax.random.key(0))
+    step = jax.jit(lambda state, data: model.advance(state, data, 0.0)[0].optimizer)
+    step = step.lower(state, data).compile()
+    memory = f"{step.memory_analysis().temp_size_in_bytes / 1e6:.0f} MB of working memory"
+    return lambda: jax.block_until_ready(step(state, data)) and (lambda: memory)
+
+
 def scaling(model):
     sizes = [(50, 200, 30), (500, 200, 30), (50, 2000, 30), (50, 200, 300)]
-    return {
-        "{} trials × {} bins × {} units".format(*size): partial(
-            our_fit, model, partial(simulated, *size), max_steps=10, tol=0
-        )
-        for size in sizes
-    }
+    return {"{} trials × {} bins × {} units".format(*s): partial(one_step, model, s) for s in sizes}
 
 
 def an_hour(model):
@@ -98,7 +103,7 @@ WORKLOADS = {
         "Elephant GPFA": elephant,
     },
     "Accuracy: 16 latents, the MC_Maze split": {"GPFA": partial(co_smoothed, jn.GPFA(16))},
-    "Scale of GPFA: ten steps, 8 latents": scaling(jn.GPFA(8)),
+    "Scale of GPFA: one step, 8 latents": scaling(jn.GPFA(8)),
     "Hour: 300 units in 20 ms bins as one trial, 8 latents": {"GPFA": an_hour(jn.GPFA(8))},
 }
 
