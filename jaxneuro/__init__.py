@@ -29,6 +29,8 @@ from jaxneuro.models.glm.priors import GroupLasso, Lasso, Ridge, Smooth
 from jaxneuro.models.glm.simulation import RunawayError
 from jaxneuro.models.gpfa.model import GPFA
 from jaxneuro.models.gpfa.params import GPFAParams
+from jaxneuro.models.plds.model import PLDS
+from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.models.protocol import Info, Model, Params, State
 from jaxneuro.models.states.hmm import HMMParams, PoissonHMM
 from jaxneuro.models.states.mixture import MixtureParams, PoissonMixture
@@ -36,6 +38,7 @@ from jaxneuro.models.states.mixture import MixtureParams, PoissonMixture
 __all__ = [
     "GLM",
     "GPFA",
+    "PLDS",
     "BSpline",
     "Basis",
     "Comparison",
@@ -60,6 +63,7 @@ __all__ = [
     "Lasso",
     "MixtureParams",
     "Model",
+    "PLDSParams",
     "Params",
     "PoissonHMM",
     "PoissonMixture",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import linalg, stats
 
 import jaxneuro as jn
 
@@ -139,6 +139,60 @@ def gpfa_log_joint(model, params, latents, data):
     return total
 
 
+def plds_truth():
+    """In canonical form: a damped rotation with identity stationary covariance."""
+    dynamics = 0.9 * np.array([[np.cos(0.3), -np.sin(0.3)], [np.sin(0.3), np.cos(0.3)]])
+    loadings = 0.4 * np.array([[1.5, 1, 0.9, -0.3, 0.2, 1], [0.3, -0.6, 0.5, 1.0, 0.8, -0.16]]).T
+    return jn.PLDSParams(
+        dynamics,
+        0.19 * np.eye(2),
+        loadings,
+        np.log(RATES[2] / 2 + 15),
+        input_weights=[[0.2, 0.0], [-0.1, 0.15]],
+        bin_width=BIN_WIDTH,
+    )
+
+
+def plds_log_prior(model, params, data):
+    size = model.num_latents
+    stationary = linalg.solve_discrete_lyapunov(params.dynamics, params.dynamics_noise)
+    noise, initial = (
+        np.linalg.solve(stationary, each)
+        for each in (params.dynamics_noise, params.initial_covariance)
+    )
+    total = np.log(np.linalg.det(noise @ initial)) - np.trace(initial)
+    total *= size * model.stability
+    total -= (
+        size / model.loading_scale**2 * np.trace(params.loadings @ stationary @ params.loadings.T)
+    )
+    pushes = [params.initial_mean]
+    if params.input_weights.size:
+        inputs = np.asarray(data.inputs)[np.asarray(data.in_trial)]
+        pushes += list((params.input_weights * np.sqrt((inputs**2).mean(0))).T)
+    total -= sum(push @ np.linalg.solve(stationary, push) for push in pushes)
+    return total / 2 + (0.1 * params.offset - 0.01 * np.exp(params.offset)).sum()
+
+
+def plds_log_joint(model, params, latents, data):
+    means = np.exp(latents @ params.loadings.T + params.offset) * BIN_WIDTH * data.exposure
+    total = stats.poisson.logpmf(data.counts, np.asarray(means))[data.observed].sum()
+    drives = np.asarray(data.inputs) @ params.input_weights.T
+    for path, drive, length in zip(latents, drives, np.asarray(data.lengths), strict=True):
+        first = stats.multivariate_normal(params.initial_mean, params.initial_covariance)
+        total += first.logpdf(path[0] - drive[0])
+        for noise in (path[1:] - path[:-1] @ params.dynamics.T - drive[1:])[: length - 1]:
+            total += stats.multivariate_normal.logpdf(noise, cov=params.dynamics_noise)
+    return total + plds_log_prior(model, params, data)
+
+
+def assert_plds_recovered(fitted, truth):
+    """In terms that no basis changes."""
+    assert_close(fitted.modes.eigenvalues, truth.modes.eigenvalues, atol=0.03)
+    assert_close(*(p.loadings @ p.input_weights for p in (fitted, truth)), atol=0.04)
+    assert_close(*(p.loadings @ p.loadings.T for p in (fitted, truth)), atol=0.09)
+    assert_close(fitted.offset, truth.offset, atol=0.15)
+
+
 def within(**tolerances):
     """Recovery of the named parameters, each to about four standard errors."""
 
@@ -200,6 +254,14 @@ CASES = [
         log_joint=gpfa_log_joint,
         assert_recovered=within(timescales={"rtol": 0.15}, readout_weights={"atol": 0.15}),
         log_rates=lambda truth, latents: latents @ truth.readout_weights.T + truth.readout_bias,
+    ),
+    Case(
+        "plds",
+        lambda value: jn.PLDS(2, stability=value),
+        default=1.0,
+        truth=plds_truth,
+        log_joint=plds_log_joint,
+        assert_recovered=assert_plds_recovered,
     ),
 ]
 

@@ -17,6 +17,7 @@ from jaxneuro.models.glm.model import GLM
 from jaxneuro.models.glm.placement import as_priors
 from jaxneuro.models.glm.priors import Ridge
 from jaxneuro.models.gpfa.model import GPFA
+from jaxneuro.models.plds.model import PLDS
 from jaxneuro.models.protocol import Model
 from jaxneuro.models.states.hmm import PoissonHMM
 from jaxneuro.models.states.mixture import PoissonMixture
@@ -88,6 +89,7 @@ CANDIDATES = {
     "hmm": Candidate(PoissonHMM, _states, num_restarts=4, shows="probabilities"),
     "glm": Candidate(GLM, _coupling),
     "gpfa": Candidate(GPFA, _latents, shows="mean"),
+    "plds": Candidate(PLDS, _latents, shows="mean"),
 }
 
 Models = str | Iterable[str] | Mapping[str, Model] | None

@@ -15,7 +15,8 @@ from jaxneuro.fitting.loop import Constants, Problem, Search
 from jaxneuro.fitting.result import Fit, Status
 from jaxneuro.numerics.tracing import compiled
 
-_SECONDS_PER_CHUNK = 0.25
+# Each chunk allocates its working memory afresh, so a long fit takes longer ones.
+_SECONDS_PER_CHUNK = (0.25, 1.5)
 _SECONDS_BEFORE_BAR = 1.0
 
 
@@ -24,7 +25,7 @@ def run_interactively(
 ) -> Fit:
     """One fit for a single key, or a batch of fits for an array of keys."""
     search, constants = _begin(problem, keys)
-    num_tried, chunk = 0, 1
+    num_tried, chunk, seconds = 0, 1, _SECONDS_PER_CHUNK[0]
     with _progress_bar(f"{type(problem.model).__name__}{label}", progress) as bar:
         try:
             while num_tried == 0 or (np.asarray(search.status) == Status.RUNNING).any():
@@ -35,7 +36,8 @@ def run_interactively(
                 num_tried = int(np.asarray(search.num_tried).max())
                 bar.set_postfix_str(f"objective {objective:.7g}", refresh=False)
                 bar.update(num_tried - 1 - bar.n)
-                chunk = int(np.clip(speed * _SECONDS_PER_CHUNK, 1, 32 * chunk))
+                chunk = int(np.clip(speed * seconds, 1, 32 * chunk))
+                seconds = min(2 * seconds, _SECONDS_PER_CHUNK[1])
         except KeyboardInterrupt:
             if num_tried == 0:  # No state has been evaluated, so there is nothing to keep.
                 raise

@@ -88,13 +88,15 @@ def take_step(problem: Problem, constants: Constants, search: Search) -> Search:
     # Once gains are below rounding, a small fall is noise, and must not stop the momentum.
     slack = jnp.where(search.monitor.progress <= rounding, 100, 4) * rounding
     accepted &= ~extrapolated | (info.objective >= search.objective - slack)
-    objective = jnp.where(accepted, info.objective, search.objective)
+    keep = accepted if info.keep is None else accepted & info.keep
+    objective = jnp.where(keep, info.objective, search.objective)
 
     streak = None if momentum is None else momentum.streak
     evidence = (search.monitor, tried, stepped, info, streak, tolerance, rounding)
     monitor, status = observe(*jax.lax.stop_gradient(evidence))
     first = search.num_tried == 0
     status = jnp.where(first | ~accepted, Status.RUNNING, status)
+    status = jnp.where((status == Status.CONVERGED) & ~keep, Status.STALLED, status)
     exhausted = (status == Status.RUNNING) & (search.num_tried == problem.max_steps)
     status = jnp.where(exhausted, Status.MAX_STEPS, status)
     failure = jnp.where(first, Status.INVALID_START, Status.NON_FINITE)
@@ -105,7 +107,7 @@ def take_step(problem: Problem, constants: Constants, search: Search) -> Search:
         momentum, candidate = extrapolate(model, momentum, tried, stepped, accepted)
     return Search(
         candidate=candidate,
-        kept=select(accepted, essence(tried), search.kept),
+        kept=select(keep, essence(tried), search.kept),
         objective=objective,
         trace=search.trace.at[search.num_tried].set(objective),
         num_tried=search.num_tried + 1,

@@ -25,7 +25,10 @@ class Status(enum.IntEnum):
 _MESSAGES = {
     Status.CONVERGED: "The fit converged.",
     Status.MAX_STEPS: "The fit did not converge within max_steps. Continue it with init=fit.",
-    Status.STALLED: "The fit did not converge: its objective stopped rising while it still moved.",
+    Status.STALLED: (
+        "The fit did not converge: its objective stopped rising while it still moved. "
+        "This is its best state."
+    ),
     Status.INTERRUPTED: "The fit was interrupted before it converged. Continue it with init=fit.",
     Status.NON_FINITE: "The fit failed: its objective or parameters became NaN or infinite.",
     Status.INVALID_START: (

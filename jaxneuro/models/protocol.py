@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.sampling import sample_poisson
@@ -53,11 +53,14 @@ class Info(eqx.Module):
             the driver estimates what remains. Without it, the driver watches the parameters.
         remaining: The gain that remains, if the model knows it. This replaces the driver's
             estimate, and so sets the stopping rule: the fit ends when it is within tolerance.
+        keep: False for a state that is worse than an earlier one, in a search that may go downhill.
+            The fit reports the last state kept. If it ends on any other, it has stalled.
     """
 
     objective: Float[Array, ""]
     gain: Float[Array, ""] | None = None
     remaining: Float[Array, ""] | None = None
+    keep: Bool[Array, ""] | None = None
 
 
 class Model(eqx.Module):
@@ -192,6 +195,14 @@ def check_size(name: str, size: Any) -> None:
     """Raise unless `size` is a positive whole number."""
     if not isinstance(size, numbers.Integral) or size < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, but is {size!r}.")
+
+
+def check_fewer_latents(num_latents: int, data: Trials) -> None:
+    if num_latents > data.num_neurons:
+        raise ValueError(
+            f"num_latents is {num_latents}, but data has only {data.num_neurons} neurons. "
+            "Use fewer latents than neurons."
+        )
 
 
 def check_at_least(name: str, values: Array, lowest: float, *, strictly: bool = False) -> None:

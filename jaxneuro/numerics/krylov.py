@@ -5,6 +5,7 @@ program. JAX's own does so at several, and each is another compiled copy of a mo
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,6 @@ from jaxneuro.numerics.densities import safe_divide
 from jaxneuro.numerics.tracing import full_precision
 
 Vector = Float[Array, " size"]
-_MEMORY = 60
 _MOST_ITERATIONS = 1000
 
 
@@ -30,22 +30,27 @@ class _Search(NamedTuple):
     num_done: Int[Array, ""]
 
 
-def solve(operator: Callable[[Vector], Vector], target: Vector) -> tuple[Vector, Bool[Array, ""]]:
-    """The solution, differentiably, and whether it was found."""
+def solve(
+    operator: Callable[[Vector], Vector], target: Vector, memory: int = 60
+) -> tuple[Vector, Bool[Array, ""]]:
+    """The solution, differentiably, and whether it was found. Holds 2 × `memory` vectors."""
+    iterate = partial(_iterate, memory=memory)
     solution, shortfall = jax.lax.custom_linear_solve(
-        operator, target, _iterate, _iterate, has_aux=True
+        operator, target, iterate, iterate, has_aux=True
     )
     return solution, shortfall <= 100
 
 
 @full_precision
-def _iterate(operator: Callable[[Vector], Vector], target: Vector) -> tuple[Vector, Array]:
+def _iterate(
+    operator: Callable[[Vector], Vector], target: Vector, memory: int
+) -> tuple[Vector, Array]:
     """The solution, and its residual as a multiple of the tolerance."""
     eps, scale = float(jnp.finfo(target.dtype).eps), abs(target).max()
     unit, tolerance, norm = safe_divide(target, scale, 0.0), eps**0.6, jnp.linalg.norm
 
     def improve(search: _Search) -> _Search:
-        slot = search.num_done % _MEMORY
+        slot = search.num_done % memory
         directions, images = search.directions.at[slot].set(0), search.images.at[slot].set(0)
         direction, image = search.following, operator(search.following)
         whole = norm(image)
@@ -71,7 +76,7 @@ def _iterate(operator: Callable[[Vector], Vector], target: Vector) -> tuple[Vect
     def unfinished(search: _Search) -> Array:
         return (norm(search.residual) > tolerance) & (search.num_done < _MOST_ITERATIONS)
 
-    empty = jnp.zeros((_MEMORY, len(target)), target.dtype)
+    empty = jnp.zeros((memory, len(target)), target.dtype)
     start = _Search(empty[0], unit, unit, empty, empty, jnp.array(0))
     found = jax.lax.while_loop(unfinished, improve, start)
     return found.solution * scale, norm(found.residual) / (tolerance * jnp.maximum(norm(unit), 1))

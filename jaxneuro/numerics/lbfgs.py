@@ -1,14 +1,18 @@
-"""Limited-memory BFGS directions, for maximising."""
+"""Limited-memory BFGS for maximising, with one evaluation a step."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxneuro.numerics.densities import safe_divide
 from jaxneuro.numerics.tracing import select
+
+Vector = Float[Array, " coordinate"]
+_BACKTRACK = 0.3
+_PATIENCE = 20
 
 
 class Memory(NamedTuple):
@@ -57,3 +61,65 @@ def ascent_direction(
     guess, of_fall = jax.vmap(precondition)(jnp.stack([residual, memory.falls[0]]))
     scale = safe_divide(products[0], (memory.falls[0] * of_fall).sum(), 1.0)
     return jax.lax.scan(restore, scale * guess, (*pairs, shares), reverse=True)[0]
+
+
+class Search(NamedTuple):
+    """The best point so far. The next try is `length` times `direction` from it.
+
+    `least_remaining` and `last_progress` are `remaining` and `value` as of the last clear progress.
+    """
+
+    point: Any
+    value: Float[Array, ""]
+    gradient: Vector
+    direction: Vector
+    length: Float[Array, ""]
+    memory: Memory
+    remaining: Float[Array, ""]
+    least_remaining: Float[Array, ""]
+    last_progress: Float[Array, ""]
+    num_idle: Int[Array, ""]
+
+    @property
+    def step(self) -> Vector:
+        return self.length * self.direction
+
+
+def start_search(point: Any, size: int, memory_length: int) -> Search:
+    """A search whose first try is this very point."""
+    zeros, inf = jnp.zeros(size), jnp.array(jnp.inf, float)
+    memory = empty_memory(memory_length, size)
+    return Search(
+        point, zeros[0], zeros, zeros, zeros[0], memory, inf, inf, -inf, jnp.array(0, jnp.int32)
+    )
+
+
+def after_trying(
+    search: Search,
+    tried: Any,
+    value: Float[Array, ""],
+    gradient: Vector,
+    *,
+    precondition: Callable[[Vector], Vector],
+    longest_length: Callable[[Vector], Array],
+    resolution: Float[Array, ""],
+) -> tuple[Search, Bool[Array, ""]]:
+    """Move to the point tried if it is better, or else shorten the step. Also say which."""
+    change, integrated = value - search.value, (search.gradient + gradient) @ search.step / 2
+    moved = jnp.isinf(search.remaining) | has_risen(change, integrated, resolution)
+    memory = remember(search.memory, search.step, jnp.where(moved, search.gradient - gradient, 0))
+    direction = ascent_direction(memory, gradient, precondition)
+    onward = (tried, value, gradient, direction, jnp.minimum(longest_length(direction), 1))
+    back = (*search[:4], _BACKTRACK * search.length)
+    point, value, gradient, direction, length = select(moved, onward, back)
+
+    remaining = direction @ gradient / 2
+    progressed = (remaining < 0.7 * search.least_remaining) | (
+        value > search.last_progress + resolution
+    )
+    num_idle = jnp.where(progressed | (length * remaining > resolution), 0, search.num_idle + 1)
+    record = select(progressed, (remaining, value), (search.least_remaining, search.last_progress))
+    remaining = jnp.where(num_idle >= _PATIENCE, 0, remaining)  # Only rounding is left.
+    return Search(
+        point, value, gradient, direction, length, memory, remaining, *record, num_idle
+    ), moved

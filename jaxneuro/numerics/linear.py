@@ -15,6 +15,16 @@ def sum_of_outer_products(
     return jax.lax.dot_general(rows[0], rows[1], (((0,), (0,)), ((), ())))
 
 
+def symmetric(matrices: Float[Array, "*batch size size"]) -> Float[Array, "*batch size size"]:
+    return (matrices + matrices.mT) / 2
+
+
+def column_signs(matrix: Float[Array, "neuron latent"]) -> Float[Array, " latent"]:
+    """The signs that make each column's largest entry positive."""
+    largest = jnp.take_along_axis(matrix, abs(matrix).argmax(0)[None], 0)[0]
+    return jnp.where(largest < 0, -1, 1)
+
+
 @jax.custom_jvp
 def inverse_and_log_determinant(matrix: Float[Array, "size size"]) -> tuple[Array, Array]:
     """Of a matrix whose determinant is positive. Derivatives need no further factorisation."""

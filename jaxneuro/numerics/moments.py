@@ -1,7 +1,7 @@
 """Averages over bins."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxneuro.numerics.densities import safe_divide
 
@@ -18,3 +18,8 @@ def weighted_mean(
     # The second pass removes the first's rounding, so that a constant centres to exactly 0.
     rough = mean(values)
     return rough + mean(values - rough[None, None])
+
+
+def repeats_earlier(correlation: Float[Array, "column column"]) -> Bool[Array, " column"]:
+    """Which columns are a copy of one to their left."""
+    return jnp.tril(correlation > 1 - 1e-4, -1).any(1)

@@ -17,7 +17,7 @@ from jaxneuro.data.trials import Trials
 from jaxneuro.models.gpfa import search
 from jaxneuro.models.gpfa.em import em_step
 from jaxneuro.models.gpfa.observations import observations_of, transformed
-from jaxneuro.models.gpfa.params import GPFAParams, GPFAPosterior, column_signs
+from jaxneuro.models.gpfa.params import GPFAParams, GPFAPosterior
 from jaxneuro.models.gpfa.readout import expected_values, with_readout
 from jaxneuro.models.gpfa.start import Training, starting_params, training_of
 from jaxneuro.models.protocol import (
@@ -26,11 +26,13 @@ from jaxneuro.models.protocol import (
     State,
     check_at_least,
     check_broadcasts,
+    check_fewer_latents,
     check_size,
     checked,
 )
 from jaxneuro.numerics.gaussian_process.filtering import log_prior, sample_latents
 from jaxneuro.numerics.gaussian_process.inference import marginal_covariances, posterior_moments
+from jaxneuro.numerics.linear import column_signs
 from jaxneuro.numerics.tracing import as_float, compiled
 
 
@@ -58,11 +60,7 @@ class GPFA(Model):
 
     def check(self, data: Trials, params: Any = None) -> None:
         super().check(data, params)
-        if self.num_latents > data.num_neurons:
-            raise ValueError(
-                f"num_latents is {self.num_latents}, but data has only {data.num_neurons} neurons. "
-                "Use fewer latents than neurons."
-            )
+        check_fewer_latents(self.num_latents, data)
         check_broadcasts("variance_floor", self.variance_floor, (data.num_neurons,), "(neuron,)")
         if params is not None and params.loadings.shape != (data.num_neurons, self.num_latents):
             raise ValueError(

@@ -1,7 +1,6 @@
 """GPFA's parameters and posterior."""
 
 import equinox as eqx
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxneuro.models.protocol import Params
@@ -42,9 +41,3 @@ class GPFAPosterior(eqx.Module):
 
     mean: Float[Array, "trial time latent"]
     covariance: Float[Array, "trial time latent latent"]
-
-
-def column_signs(matrix: Float[Array, "neuron latent"]) -> Float[Array, " latent"]:
-    """The signs that make each column's largest entry positive."""
-    largest = jnp.take_along_axis(matrix, abs(matrix).argmax(0)[None], 0)[0]
-    return jnp.where(largest < 0, -1, 1)

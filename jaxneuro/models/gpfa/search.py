@@ -10,18 +10,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.models.gpfa.spectrum import spectrum_of
 from jaxneuro.models.gpfa.start import Training
 from jaxneuro.numerics import lbfgs
-from jaxneuro.numerics.tracing import select
 
-Vector = Float[Array, " coordinate"]
 _MEMORY = 8
-_BACKTRACK = 0.3
-_PATIENCE = 20
 
 
 class Point(NamedTuple):
@@ -53,56 +49,31 @@ def point_of(params: GPFAParams, training: Training) -> Point:
     )
 
 
-class Search(NamedTuple):
-    """The best point so far. The next try is `length` times `direction` from it."""
-
-    point: Point
-    value: Float[Array, ""]
-    gradient: Vector
-    direction: Vector
-    length: Float[Array, ""]
-    memory: lbfgs.Memory
-    remaining: Float[Array, ""]
-    least_remaining: Float[Array, ""]
-    num_idle: Int[Array, ""]
+def start_search(point: Point) -> lbfgs.Search:
+    return lbfgs.start_search(point, len(ravel_pytree(point)[0]), _MEMORY)
 
 
-def start_search(point: Point) -> Search:
-    """A search whose first try is this very point."""
-    zeros, inf = jnp.zeros_like(ravel_pytree(point)[0]), jnp.array(jnp.inf, float)
-    memory = lbfgs.empty_memory(_MEMORY, len(zeros))
-    return Search(
-        point, zeros[0], zeros, zeros, zeros[0], memory, inf, inf, jnp.array(0, jnp.int32)
-    )
-
-
-def try_step(search: Search, training: Training) -> Search:
+def try_step(search: lbfgs.Search, training: Training) -> lbfgs.Search:
     """Evaluate one point, and move there if it is better."""
     flat, unravel = ravel_pytree(search.point)
-    step, first = search.length * search.direction, jnp.isinf(search.remaining)
-    tried = unravel(flat + step)
+    tried = unravel(flat + search.step)
     value, slope = value_and_slope(tried, training)
-    gradient = ravel_pytree(slope)[0]
+    scoring = fisher_scoring(tried, slope, training)
+
+    def bounded(direction: Array) -> Array:
+        ahead = unravel(direction)
+        return jnp.concatenate([ahead.log_timescales, ahead.excess])
 
     size = abs(search.value) + training.observations.num_seen.sum()
-    change, resolution = value - search.value, 20 * jnp.finfo(value.dtype).eps * size
-    moved = first | lbfgs.has_risen(change, (search.gradient + gradient) @ step / 2, resolution)
-    point, value, kept = select(moved, (tried, value, gradient), search[:3])
-    memory = lbfgs.remember(search.memory, step, jnp.where(moved, search.gradient - gradient, 0))
-
-    scoring = fisher_scoring(point, unravel(kept), training)
-    direction = lbfgs.ascent_direction(memory, kept, lambda g: ravel_pytree(scoring(unravel(g)))[0])
-    direction = jnp.where(moved, direction, search.direction)
-    ahead = unravel(direction)
-    longest = jnp.maximum(abs(ahead.log_timescales).max(), abs(ahead.excess).max())
-    length = jnp.where(moved, 1 / jnp.maximum(longest, 1), _BACKTRACK * search.length)
-
-    remaining = direction @ kept / 2
-    progressed = (remaining < 0.7 * search.least_remaining) | (change > resolution)
-    num_idle = jnp.where(progressed | (length * remaining > resolution), 0, search.num_idle + 1)
-    least = jnp.where(progressed, remaining, search.least_remaining)
-    remaining = jnp.where(num_idle >= _PATIENCE, 0, remaining)  # Only rounding is left.
-    return Search(point, value, kept, direction, length, memory, remaining, least, num_idle)
+    return lbfgs.after_trying(
+        search,
+        tried,
+        value,
+        ravel_pytree(slope)[0],
+        precondition=lambda gradient: ravel_pytree(scoring(unravel(gradient)))[0],
+        longest_length=lambda direction: 1 / abs(bounded(direction)).max(initial=1),
+        resolution=20 * jnp.finfo(value.dtype).eps * size,
+    )[0]
 
 
 def value_and_slope(point: Point, training: Training) -> tuple[Array, Point]:

@@ -10,6 +10,7 @@ from jaxneuro.models.gpfa.observations import Observations
 from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.numerics.densities import safe_divide
 from jaxneuro.numerics.linear import sum_of_outer_products
+from jaxneuro.numerics.moments import repeats_earlier
 
 _LAG = 2
 _FACTOR_STEPS = 10
@@ -38,8 +39,7 @@ def training_of(observations: Observations, variance_floor: Array) -> Training:
     typical = safe_divide(jnp.where(varies, variance, 0).sum(), varies.sum(), 1.0)
     variance = jnp.where(varies, variance, typical)
     training = Training(observations, jnp.sqrt(variance), variance_floor * variance, varies)
-    repeats = jnp.tril(_correlation(training, 0) > 1 - 1e-4, -1).any(1)
-    return training._replace(loaded=varies & ~repeats)
+    return training._replace(loaded=varies & ~repeats_earlier(_correlation(training, 0)))
 
 
 def starting_params(

@@ -1,0 +1,107 @@
+"""The parameters of a PLDS, what they imply, and their canonical basis."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Complex, Float
+
+from jaxneuro.models.protocol import Params
+from jaxneuro.numerics.linear import column_signs, symmetric
+from jaxneuro.numerics.state_space.stationary import stationary_covariance
+from jaxneuro.numerics.tracing import as_float, compiled
+
+Square = Float[Array, "latent latent"]
+
+
+class Modes(NamedTuple):
+    """The eigenvalues of the dynamics, slowest first. An oscillation is a conjugate pair.
+
+    Attributes:
+        decay_times: Seconds in which a mode shrinks by a factor of e. Negative if it grows.
+        frequencies: In Hz, and never negative.
+    """
+
+    eigenvalues: Complex[Array, " latent"]
+    decay_times: Float[Array, " latent"]
+    frequencies: Float[Array, " latent"]
+
+
+class PLDSParams(Params):
+    """`dynamics`, its noise covariance and `input_weights` are per bin.
+
+    Attributes:
+        loadings, offset: From latents to log spikes per second.
+        initial_mean, initial_covariance: Of a trial's first bin. By default 0 and the identity.
+        input_weights: By default there are none, and inputs are ignored.
+    """
+
+    dynamics: Square
+    dynamics_noise: Square
+    loadings: Float[Array, "neuron latent"]
+    offset: Float[Array, " neuron"]
+    initial_mean: Float[Array, " latent"]
+    initial_covariance: Square
+    input_weights: Float[Array, "latent feature"]
+
+    def __init__(
+        self,
+        dynamics: ArrayLike,
+        dynamics_noise: ArrayLike,
+        loadings: ArrayLike,
+        offset: ArrayLike,
+        initial_mean: ArrayLike | None = None,
+        initial_covariance: ArrayLike | None = None,
+        input_weights: ArrayLike | None = None,
+        *,
+        bin_width: float = 1.0,
+    ) -> None:
+        self.dynamics, self.dynamics_noise = as_float(dynamics), as_float(dynamics_noise)
+        self.loadings, self.offset = as_float(loadings), as_float(offset)
+        size = self.dynamics.shape[-1]
+        self.initial_mean = as_float(np.zeros(size) if initial_mean is None else initial_mean)
+        self.initial_covariance = as_float(
+            np.eye(size) if initial_covariance is None else initial_covariance
+        )
+        self.input_weights = as_float(
+            np.zeros((size, 0)) if input_weights is None else input_weights
+        )
+        self.bin_width = bin_width
+
+    @property
+    def num_neurons(self) -> int:
+        return self.offset.shape[-1]
+
+    @property
+    def modes(self) -> Modes:
+        return _modes(self.dynamics, self.bin_width)
+
+    def in_basis(self, basis: Square) -> "PLDSParams":
+        """The same model of the spikes, where the old latents are `basis` @ the new."""
+        inverse = jnp.linalg.inv(basis)
+        return replace(
+            self,
+            dynamics=inverse @ self.dynamics @ basis,
+            dynamics_noise=symmetric(inverse @ self.dynamics_noise @ inverse.T),
+            loadings=self.loadings @ basis,
+            initial_mean=inverse @ self.initial_mean,
+            initial_covariance=symmetric(inverse @ self.initial_covariance @ inverse.T),
+            input_weights=inverse @ self.input_weights,
+        )
+
+
+def canonical(params: PLDSParams) -> PLDSParams:
+    """Latents with identity stationary covariance, and orthogonal loadings of falling length."""
+    root = jnp.linalg.cholesky(stationary_covariance(params.dynamics, params.dynamics_noise)[0])
+    loadings = params.loadings @ root
+    axes = jnp.linalg.eigh(loadings.T @ loadings)[1][:, ::-1]
+    return params.in_basis(root @ axes * column_signs(loadings @ axes)[None])
+
+
+@compiled
+def _modes(dynamics: Float[Array, "*restart latent latent"], bin_width: float) -> Modes:
+    values = jnp.linalg.eigvals(dynamics)
+    values = jnp.take_along_axis(values, jnp.lexsort((-values.imag, -abs(values))), -1)
+    decay_times = bin_width / jnp.log(1 / abs(values))
+    return Modes(values, decay_times, abs(jnp.angle(values)) / (2 * jnp.pi * bin_width))

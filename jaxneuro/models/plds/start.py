@@ -1,0 +1,115 @@
+"""Where a PLDS fit begins: the counts' covariances at short lags, less their Poisson noise."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxneuro.models.gamma_poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE
+from jaxneuro.models.plds.bound import Training
+from jaxneuro.models.plds.params import PLDSParams, Square
+from jaxneuro.models.plds.sites import Entries, Observations
+from jaxneuro.numerics.densities import positive
+from jaxneuro.numerics.linear import symmetric
+from jaxneuro.numerics.moments import repeats_earlier
+from jaxneuro.numerics.state_space import stacks
+from jaxneuro.numerics.state_space.stationary import stationary_covariance
+
+_LAGS = 4
+_JITTER = 0.3
+_PERSISTENCE = 0.9
+
+
+def distinct_neurons(observations: Observations) -> Bool[Array, " neuron"]:
+    residuals, _ = _residuals(jax.lax.stop_gradient(observations))
+    products = stacks.summed_outer(residuals, residuals)
+    norms = jnp.sqrt(positive(jnp.diagonal(products)))
+    # Silent units are alike, but repeat nothing.
+    return ~repeats_earlier(products / jnp.outer(norms, norms)) | ~observations.counts.any((1, 2))
+
+
+def starting_params(
+    training: Training, num_latents: int, bin_width: float, key: PRNGKeyArray
+) -> PLDSParams:
+    observations, identity = training.observations, jnp.eye(num_latents)
+    residuals, rates = _residuals(observations)
+    residuals *= training.loaded[:, None, None]
+    totals = observations.exposure.sum((1, 2)) * rates + 1
+    num_bins, length = training.in_trial.sum(), residuals.shape[1]
+
+    # Each neuron is scaled so that its Poisson noise has variance 1.
+    def covariance(lag: int) -> Array:
+        products = stacks.summed_outer(residuals[:, lag:], residuals[:, : length - lag])
+        return products / jnp.sqrt(jnp.outer(totals, totals))
+
+    lagged = [covariance(lag) for lag in range(min(_LAGS, length))]
+    # Distinct eigenvalues keep the start differentiable.
+    spread = jnp.linspace(0, 1e-3, len(rates))
+    shared = (symmetric(sum(lagged)) - jnp.diag(1 - spread)) / len(lagged)
+    values, vectors = jnp.linalg.eigh(shared)
+    values, vectors = jnp.maximum(values[-num_latents:], 0.01), vectors[:, -num_latents:]
+    loadings = vectors * jnp.sqrt(values[None] * num_bins / totals[:, None])
+    # A log-normal rate has a squared coefficient of variation of exp(its log's variance) − 1.
+    variation = (loadings**2).sum(1, keepdims=True) + 1e-3
+    loadings *= jnp.sqrt(jnp.log1p(variation) / variation)
+
+    # Drawn in float32, so that one key gives one start in any precision.
+    draws = jax.random.normal(key, (len(rates) + num_latents, num_latents), jnp.float32)
+    shrinkage = totals / (totals + num_latents)
+    loadings = (
+        loadings + _JITTER * draws[num_latents:] * jnp.sqrt((loadings**2).mean(1, keepdims=True))
+    ) * shrinkage[:, None]
+    directions = vectors / jnp.sqrt(values)[None]
+    turning = directions.T @ sum(lagged) @ directions / max(sum(range(len(lagged))), 1)
+    turning += 0.01 * _JITTER * draws[:num_latents]
+    turning = (turning - turning.T) / 4
+    dynamics = _PERSISTENCE * jnp.linalg.solve(identity - turning, identity + turning)
+    params = PLDSParams(
+        dynamics,
+        (1 - _PERSISTENCE**2) * identity,
+        loadings,
+        jnp.log(rates) - (loadings**2).sum(1) / 2,
+        input_weights=jnp.zeros((num_latents, len(observations.inputs))),
+        bin_width=bin_width,
+    )
+    return training.constrained(_in_frozen_basis(params, training.frozen, key))
+
+
+def _residuals(observations: Observations) -> tuple[Entries, Float[Array, " neuron"]]:
+    """Counts less their mean, and each neuron's rate."""
+    spikes = observations.counts.sum((1, 2)) + DEFAULT_CONCENTRATION - 1
+    rates = spikes / (observations.exposure.sum((1, 2)) + DEFAULT_RATE)
+    return observations.counts - observations.exposure * rates[:, None, None], rates
+
+
+def _in_frozen_basis(params: PLDSParams, frozen: dict[str, Array], key: PRNGKeyArray) -> PLDSParams:
+    """Frozen dynamics fix the basis of the latents, and the loadings must start in line with it."""
+    noise = frozen.get("dynamics_noise", params.dynamics_noise)
+    if "dynamics" in frozen:
+        root = jnp.linalg.cholesky(stationary_covariance(frozen["dynamics"], noise)[0])
+        inverse = jnp.linalg.inv(root)
+        rotation = _closest_rotation(params.dynamics, inverse @ frozen["dynamics"] @ root, key)
+        return replace(params.in_basis(rotation @ inverse), dynamics_noise=noise)
+    if "dynamics_noise" in frozen:
+        return params.in_basis(
+            jnp.linalg.cholesky(params.dynamics_noise) @ jnp.linalg.inv(jnp.linalg.cholesky(noise))
+        )
+    return params
+
+
+def _closest_rotation(source: Square, target: Square, key: PRNGKeyArray) -> Square:
+    """The orthogonal R for which Rᵀ source R turns most like `target`, from several starts."""
+    source, target = (
+        (a - a.T) / positive(jnp.linalg.norm(a - a.T + 1e-6)) for a in (source, target)
+    )
+
+    def improve(_: int, rotation: Square) -> Square:
+        rotation = rotation + source @ rotation @ target.T / 2
+        return (rotation + jnp.linalg.inv(rotation).T) / 2
+
+    starts = jax.random.orthogonal(key, len(source), (8,), jnp.float32).astype(source.dtype)
+    rotations = jax.lax.fori_loop(
+        0, 200, lambda i, each: jax.vmap(improve, (None, 0))(i, each), starts
+    )
+    return rotations[(rotations.mT @ source @ rotations * target[None]).sum((1, 2)).argmax()]

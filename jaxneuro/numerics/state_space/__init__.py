@@ -1,0 +1,1 @@
+"""Linear-Gaussian chains, whose precision is block tridiagonal."""
