@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -15,6 +16,10 @@ import jaxneuro as jn
 
 def held_in_counts():
     return np.asarray(maze.split()[0].counts)[..., ~maze.HELD_OUT]
+
+
+def training_counts():
+    return np.asarray(maze.split()[0].counts)
 
 
 def our_fit(model, counts_of):
@@ -78,19 +83,30 @@ def simulated(num_trials, num_bins, num_neurons):
     return rng.poisson(np.exp(latents / latents.std((0, 1)) @ loadings - 1.8)).astype(np.uint8)
 
 
-def one_step(model, size):
-    """One step of the default search, and the working memory that XLA plans for it."""
+def five_steps(model, size):
+    """Of the default search, once it is under way, and the working memory that XLA plans."""
     data = jn.trials(simulated(*size), bin_width=maze.BIN_WIDTH)
+
+    def advance(state, data):
+        def once(_, moving):
+            return replace(
+                model.advance(replace(moving, cache=state.cache), data, 0.0)[0], cache=None
+            )
+
+        return jax.lax.fori_loop(0, 5, once, replace(state, cache=None))
+
     state = model.init(data, key=jax.random.key(0))
-    step = jax.jit(lambda state, data: model.advance(state, data, 0.0)[0].optimizer)
-    step = step.lower(state, data).compile()
-    memory = f"{step.memory_analysis().temp_size_in_bytes / 1e6:.0f} MB of working memory"
-    return lambda: jax.block_until_ready(step(state, data)) and (lambda: memory)
+    steps = jax.jit(advance).lower(state, data).compile()
+    state = replace(steps(state, data), cache=state.cache)
+    memory = f"{steps.memory_analysis().temp_size_in_bytes / 1e6:.0f} MB of working memory"
+    return lambda: jax.block_until_ready(steps(state, data)) and (lambda: memory)
 
 
 def scaling(model):
     sizes = [(50, 200, 30), (500, 200, 30), (50, 2000, 30), (50, 200, 300)]
-    return {"{} trials × {} bins × {} units".format(*s): partial(one_step, model, s) for s in sizes}
+    return {
+        "{} trials × {} bins × {} units".format(*s): partial(five_steps, model, s) for s in sizes
+    }
 
 
 def an_hour(model):
@@ -100,11 +116,19 @@ def an_hour(model):
 WORKLOADS = {
     "Speed: 16 latents, MC_Maze training trials, the 103 held-in units": {
         "jaxneuro GPFA": partial(our_fit, jn.GPFA(16), held_in_counts),
+        "jaxneuro PLDS, all 137 units": partial(our_fit, jn.PLDS(16), training_counts),
         "Elephant GPFA": elephant,
     },
-    "Accuracy: 16 latents, the MC_Maze split": {"GPFA": partial(co_smoothed, jn.GPFA(16))},
-    "Scale of GPFA: one step, 8 latents": scaling(jn.GPFA(8)),
-    "Hour: 300 units in 20 ms bins as one trial, 8 latents": {"GPFA": an_hour(jn.GPFA(8))},
+    "Accuracy: 16 latents, the MC_Maze split": {
+        "GPFA": partial(co_smoothed, jn.GPFA(16)),
+        "PLDS": partial(co_smoothed, jn.PLDS(16)),
+    },
+    "Scale of GPFA: five steps, 8 latents": scaling(jn.GPFA(8)),
+    "Scale of PLDS: five steps, 8 latents": scaling(jn.PLDS(8)),
+    "Hour: 300 units in 20 ms bins as one trial, 8 latents": {
+        "GPFA": an_hour(jn.GPFA(8)),
+        "PLDS": an_hour(jn.PLDS(8)),
+    },
 }
 
 if __name__ == "__main__":

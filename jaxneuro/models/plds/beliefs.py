@@ -54,6 +54,7 @@ def smoothed(
     sites = starting_sites(emissions.observations, emissions.offset)
     result, sites = converged(Partial(smooth, model.chain), emissions, sites)
     moments = result.moments
+    assert moments.lagged is not None
     samples = None
     if key is not None:
         draws = jax.vmap(lambda key: _draw(model, sites, key))(jax.random.split(key, num_samples))
@@ -93,7 +94,7 @@ def filtered(params: PLDSParams, model: Whitened) -> PLDSPosterior:
         return (chain.dynamics @ mean, root), (mean, covariance)
 
     start = (jnp.zeros((size, num_trials)), jnp.repeat(chain.initial_root, num_trials, -1))
-    by_bin = [series.swapaxes(0, 1) for series in (counts, duration, chain.drive)]
+    by_bin = tuple(series.swapaxes(0, 1) for series in (counts, duration, chain.drive))
     moments = [series.swapaxes(0, 1) for series in jax.lax.scan(absorb, start, by_bin)[1]]
     return _beliefs(params, *_unwhitened(model.root, *moments))
 

@@ -1,7 +1,7 @@
 """The objective of a PLDS fit, and its slope in local coordinates that are free of the basis."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -93,7 +93,7 @@ class Training(eqx.Module):
     in_trial: Float[Array, "1 time trial"]
     loaded: Bool[Array, " neuron"]
     prior: Prior
-    frozen: dict[str, Array]
+    frozen: dict[str, Any]
 
     @property
     def moves_origin(self) -> bool:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jaxneuro.models.plds.bound import Change, Evaluation, Training
@@ -19,7 +20,7 @@ def maximized(at: Evaluation, training: Training) -> tuple[PLDSParams, Float[Arr
     covariances nearly so, and each neuron one Newton step.
     """
     change, products = _complete_data_step(at, training)
-    gain = sum((a * b).sum() for a, b in zip(change, at.slope, strict=True)) / 2
+    gain = ravel_pytree(change)[0] @ ravel_pytree(at.slope)[0] / 2
     length = _longest_rise(*jax.lax.stop_gradient((at, training, change, products, gain)))
     return training.moved(at.params, _scaled(change, length)), length * gain
 
@@ -79,8 +80,8 @@ def _longest_rise(
         weights = jnp.hstack([step.dynamics, step.drive[:, 1:]])
         shifted = weights @ (products @ weights.T - 2 * by_regressor.T)
         total = of_noise(step.dynamics_noise, 2 * at.of_bound.dynamics_noise, shifted, num_steps)
-        pushes = jnp.linalg.solve(
-            at.model.chain.initial_root[..., 0], step.drive[:, 1:] @ inputs[:, 0]
+        pushes = (
+            jnp.linalg.solve(at.model.chain.initial_root[..., 0], step.drive[:, 1:]) @ inputs[:, 0]
         )
         pushes = (pushes + step.initial_mean[:, None]) * in_trial[:, 0]
         total += of_noise(

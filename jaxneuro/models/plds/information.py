@@ -6,7 +6,6 @@ the spikes say little about the noise. The Fisher information of the spikes alon
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import block_diag
@@ -16,7 +15,7 @@ from jaxneuro.models.gamma_poisson import DEFAULT_RATE
 from jaxneuro.models.plds.bound import Change, Evaluation, Training
 from jaxneuro.models.plds.params import Square
 from jaxneuro.numerics.densities import positive
-from jaxneuro.numerics.linear import symmetric
+from jaxneuro.numerics.linear import inverse_factor, symmetric
 from jaxneuro.numerics.state_space import stacks
 from jaxneuro.numerics.state_space.stationary import stationary_covariance
 
@@ -86,7 +85,7 @@ def fisher_scoring(at: Evaluation, training: Training) -> Callable[[Change], Cha
     )
     information += 1e-5 * jnp.diag(jnp.diagonal(information))
     is_free = jnp.concatenate([free.dynamics.ravel(), free.dynamics_noise.ravel()])
-    factor = jnp.linalg.cholesky(restricted(information, is_free))
+    factor = inverse_factor(restricted(information, is_free))
 
     of_drive = jnp.linalg.inv(resolved_at_rest + identity / jnp.sqrt(num_bins))
     of_start = jnp.linalg.inv(
@@ -102,7 +101,7 @@ def fisher_scoring(at: Evaluation, training: Training) -> Callable[[Change], Cha
 
     def apply(slope: Change) -> Change:
         joint = jnp.stack([slope.dynamics, slope.dynamics_noise])
-        joint = jax.scipy.linalg.cho_solve((factor, True), joint.ravel()).reshape(joint.shape)
+        joint = (factor @ joint.ravel() @ factor).reshape(joint.shape)
         return Change(
             joint[0],
             of_drive @ slope.drive @ by_regressor,

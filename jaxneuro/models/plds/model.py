@@ -39,8 +39,6 @@ from jaxneuro.models.protocol import (
 from jaxneuro.numerics.densities import poisson_log_pmf
 from jaxneuro.numerics.tracing import as_float
 
-_PATIENCE = 20  # Steps that Laplace-EM may spend below its best.
-
 
 def _as_arrays(frozen: Mapping[str, ArrayLike]) -> dict[str, Array]:
     check_names(frozen)
@@ -64,10 +62,10 @@ class PLDS(Model):
     method: Literal["variational", "laplace"] = eqx.field(static=True, default="variational")
     loading_scale: Float[Array, ""] = eqx.field(converter=as_float, default=1.0, kw_only=True)
     stability: Float[Array, ""] = eqx.field(converter=as_float, default=1.0, kw_only=True)
-    frozen: dict[str, Array] = eqx.field(converter=_as_arrays, default_factory=dict, kw_only=True)
+    frozen: dict[str, Any] = eqx.field(converter=_as_arrays, default_factory=dict, kw_only=True)
 
     default_max_steps: ClassVar[int] = 1000
-    default_tol: ClassVar[float] = 1e-7
+    default_tol: ClassVar[float] = 1e-5
     unrolls_advance: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
@@ -107,13 +105,11 @@ class PLDS(Model):
         following = State(self._canonical(params), sites, history, training)
         if self.method == "variational":
             return following, Info(objective, gain)
-        best = jnp.where(
-            jnp.isinf(history.remaining), objective, jnp.maximum(objective, history.value)
-        )
-        keep = objective >= best - 4 * jnp.finfo(best.dtype).eps * abs(best)
-        num_idle = jnp.where(keep, 0, history.num_idle + 1)
-        history = history._replace(value=best, remaining=gain, num_idle=num_idle)
-        gain = jnp.where(num_idle >= _PATIENCE, 0, gain)
+        # Laplace-EM can go downhill. It ends once its best objective has left the record.
+        best = history.recent.max()
+        keep = objective >= best - 4 * jnp.finfo(best.dtype).eps * abs(objective)
+        history = history.noting(objective)
+        gain = jnp.where(history.recent.max() < best, 0, gain)
         return replace(following, optimizer=history), Info(objective, gain, keep=keep)
 
     @checked
@@ -254,7 +250,7 @@ class PLDS(Model):
 
 def _state(params: PLDSParams, training: Training) -> State:
     sites = starting_sites(training.observations, params.offset)
-    return State(params, sites, search.start_search(params), training)
+    return State(params, sites, search.start_history(params), training)
 
 
 def _drive(params: PLDSParams, data: Trials) -> Float[Array, "trial time latent"]:

@@ -3,10 +3,12 @@
 The posterior is at its optimum, so the slope with it held is the slope of the maximised bound.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxneuro.models.plds.bound import Change, Training, evaluate, no_change, whitened
 from jaxneuro.models.plds.information import fisher_scoring
@@ -18,20 +20,39 @@ from jaxneuro.numerics.tracing import select
 
 _MEMORY = 30
 _SITE_SHARE = 0.2  # Of the gain ahead, the sites may fall this far short.
-_CAUTION = 10  # In a curved valley, the quadratic model sees only part of what remains.
+_WINDOW = 20
 
 
-def start_search(params: PLDSParams) -> lbfgs.Search:
-    return lbfgs.start_search(params, len(ravel_pytree(no_change(params))[0]), _MEMORY)
+class History(NamedTuple):
+    """The search, and the objectives of the last few steps, newest first."""
+
+    search: lbfgs.Search
+    recent: Float[Array, " step"]
+
+    def noting(self, objective: Float[Array, ""]) -> "History":
+        return self._replace(recent=jnp.append(objective, self.recent[:-1]))
+
+    @property
+    def remaining(self) -> Float[Array, ""]:
+        """In a curved valley the quadratic model sees little of it, and recent gains say more."""
+        predicted = self.search.remaining
+        return jnp.clip(self.recent[0] - self.recent[-1], 10 * predicted, 1e4 * predicted)
+
+
+def start_history(params: PLDSParams) -> History:
+    search = lbfgs.start_search(params, len(ravel_pytree(no_change(params))[0]), _MEMORY)
+    return History(search, jnp.full(_WINDOW + 1, -jnp.inf, float))
 
 
 def try_step(state: State, tolerance: Array) -> tuple[State, Info]:
     """Evaluate the parameters of this state, and propose the next to try."""
-    params, search, training = state.params, state.optimizer, state.cache
+    params, search, training = state.params, state.optimizer.search, state.cache
     size = abs(search.value) + (training.observations.exposure > 0).sum()
     resolution = 3 * jnp.finfo(size.dtype).eps * size
     model = whitened(params, training.observations, at_mode=False)
-    slack = jnp.where(search.length == 0, jnp.minimum(resolution, tolerance), search.remaining)
+    slack = jnp.where(
+        search.length == 0, jnp.minimum(resolution, 1e-4 * tolerance), search.remaining
+    )
     settled = settle(model.smoother, model.emissions, state.posterior, _SITE_SHARE * slack)
     at = evaluate(params, model, settled.result, training)
     value, (gradient, unravel) = settled.merit.sum() + at.log_prior, ravel_pytree(at.slope)
@@ -52,16 +73,18 @@ def try_step(state: State, tolerance: Array) -> tuple[State, Info]:
         longest_length=longest_length,
         resolution=resolution,
     )
-    # A fit ends only on a second look at its best point, if the first left the sites unsettled.
-    ending = _CAUTION * search.remaining <= tolerance
-    exact = (settled.mismatch.sum() <= resolution) | (state.optimizer.length == 0)
-    remaining = jnp.where(moved & exact, _CAUTION * search.remaining, jnp.inf)
-    length, following = _within_prior(
-        search, unravel(search.direction), training, jnp.where(ending, 0, search.length)
+    exact = (settled.mismatch.sum() <= resolution) | (state.optimizer.search.length == 0)
+    history = History(search, state.optimizer.recent).noting(search.value)
+    info = Info(
+        search.value, remaining=jnp.where(moved & exact, history.remaining, jnp.inf), keep=moved
     )
-    sites = select(moved, settled.following, state.posterior)
-    info = Info(search.value, remaining=remaining, keep=moved)
-    return State(following, sites, search._replace(length=length), training), info
+    # A fit ends only on a second look at its best point, if the first left the sites unsettled.
+    length = jnp.where(history.remaining <= tolerance, 0, search.length)
+    length, following = _within_prior(search, unravel(search.direction), training, length)
+    history = history._replace(search=search._replace(length=length))
+    return State(
+        following, select(moved, settled.following, state.posterior), history, training
+    ), info
 
 
 def _within_prior(

@@ -43,10 +43,10 @@ def starting_params(
         products = stacks.summed_outer(residuals[:, lag:], residuals[:, : length - lag])
         return products / jnp.sqrt(jnp.outer(totals, totals))
 
-    lagged = [covariance(lag) for lag in range(min(_LAGS, length))]
+    lagged = jnp.stack([covariance(lag) for lag in range(min(_LAGS, length))])
     # Distinct eigenvalues keep the start differentiable.
     spread = jnp.linspace(0, 1e-3, len(rates))
-    shared = (symmetric(sum(lagged)) - jnp.diag(1 - spread)) / len(lagged)
+    shared = (symmetric(lagged.sum(0)) - jnp.diag(1 - spread)) / len(lagged)
     values, vectors = jnp.linalg.eigh(shared)
     values, vectors = jnp.maximum(values[-num_latents:], 0.01), vectors[:, -num_latents:]
     loadings = vectors * jnp.sqrt(values[None] * num_bins / totals[:, None])
@@ -61,7 +61,7 @@ def starting_params(
         loadings + _JITTER * draws[num_latents:] * jnp.sqrt((loadings**2).mean(1, keepdims=True))
     ) * shrinkage[:, None]
     directions = vectors / jnp.sqrt(values)[None]
-    turning = directions.T @ sum(lagged) @ directions / max(sum(range(len(lagged))), 1)
+    turning = directions.T @ lagged.sum(0) @ directions / max(sum(range(len(lagged))), 1)
     turning += 0.01 * _JITTER * draws[:num_latents]
     turning = (turning - turning.T) / 4
     dynamics = _PERSISTENCE * jnp.linalg.solve(identity - turning, identity + turning)

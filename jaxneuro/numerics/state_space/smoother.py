@@ -43,7 +43,7 @@ class Moments(NamedTuple):
 
     mean: Series
     covariance: Triangles
-    lagged: Float[Array, "latent latent time trial"]
+    lagged: Float[Array, "latent latent time trial"] | None
     noise: Series
     divergence: Float[Array, " trial"]
     noise_by_state: Float[Array, "latent latent"]
