@@ -29,6 +29,8 @@ from jaxneuro.models.glm.priors import GroupLasso, Lasso, Ridge, Smooth
 from jaxneuro.models.glm.simulation import RunawayError
 from jaxneuro.models.gpfa.model import GPFA
 from jaxneuro.models.gpfa.params import GPFAParams
+from jaxneuro.models.lfads.model import LFADS
+from jaxneuro.models.lfads.params import LFADSLatents, LFADSParams
 from jaxneuro.models.plds.model import PLDS
 from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.models.protocol import Info, Model, Params, State
@@ -38,6 +40,7 @@ from jaxneuro.models.states.mixture import MixtureParams, PoissonMixture
 __all__ = [
     "GLM",
     "GPFA",
+    "LFADS",
     "PLDS",
     "BSpline",
     "Basis",
@@ -60,6 +63,8 @@ __all__ = [
     "GroupLasso",
     "HMMParams",
     "Info",
+    "LFADSLatents",
+    "LFADSParams",
     "Lasso",
     "MixtureParams",
     "Model",

@@ -73,6 +73,7 @@ def pose(
     """Check the arguments of a fit, and fill in the model's defaults."""
     if not isinstance(model, Model):
         raise TypeError(f"model must be a model, such as jn.PoissonHMM(4), but is {model!r}.")
+    checkpoint = init.checkpoint if isinstance(init, Fit) and model.keeps_checkpoint else None
     init = _starting_params(init)
     model.check(data, init)
     max_steps = model.default_max_steps if max_steps is None else max_steps
@@ -88,9 +89,9 @@ def pose(
             raise ValueError("data has no observed entry, so there is nothing to fit.")
         warn_of_duplicates(data)
     # Arrays made before a switch of precision would change type inside the loop.
-    model, data, init = jax.tree.map(_in_precision, (model, data, init))
+    model, data, init, checkpoint = jax.tree.map(_in_precision, (model, data, init, checkpoint))
     accelerate = accelerate and (model.unrolls_advance or not unroll)
-    return Problem(model, data, init, as_float(tol), int(max_steps), accelerate)
+    return Problem(model, data, init, checkpoint, as_float(tol), int(max_steps), accelerate)
 
 
 def as_key(key: PRNGKeyArray | None) -> PRNGKeyArray:

@@ -23,6 +23,7 @@ class Problem(eqx.Module):
     model: Model
     data: Trials
     init: Any
+    checkpoint: State | None
     tol: Float[Array, ""]
     max_steps: int = eqx.field(static=True)
     accelerate: bool = eqx.field(static=True)
@@ -40,6 +41,7 @@ class Search(NamedTuple):
 
     candidate: State
     kept: State
+    checkpoint: State | None
     objective: Float[Array, ""]
     trace: Float[Array, " max_steps+1"]
     num_tried: Int[Array, ""]
@@ -56,10 +58,14 @@ def essence(state: State) -> State:
 def begin(problem: Problem, key: PRNGKeyArray) -> tuple[Search, Constants]:
     model, data = problem.model, problem.data
     state = model.init(data, key=key) if problem.init is None else model.resume(problem.init, data)
+    kept = essence(state)
+    if problem.checkpoint is not None:
+        state = model.restore(problem.checkpoint, state)
     candidate = replace(state, cache=None)
     search = Search(
         candidate=candidate,
-        kept=essence(state),
+        kept=kept,
+        checkpoint=candidate if model.keeps_checkpoint else None,
         objective=jnp.array(jnp.nan, float),
         trace=jnp.zeros(problem.max_steps + 1),
         num_tried=jnp.array(0, jnp.int32),
@@ -89,14 +95,15 @@ def take_step(problem: Problem, constants: Constants, search: Search) -> Search:
     slack = jnp.where(search.monitor.progress <= rounding, 100, 4) * rounding
     accepted &= ~extrapolated | (info.objective >= search.objective - slack)
     keep = accepted if info.keep is None else accepted & info.keep
-    objective = jnp.where(keep, info.objective, search.objective)
+    first = search.num_tried == 0
+    objective = jnp.where(keep | first & accepted, info.objective, search.objective)
 
     streak = None if momentum is None else momentum.streak
     evidence = (search.monitor, tried, stepped, info, streak, tolerance, rounding)
     monitor, status = observe(*jax.lax.stop_gradient(evidence))
-    first = search.num_tried == 0
     status = jnp.where(first | ~accepted, Status.RUNNING, status)
-    status = jnp.where((status == Status.CONVERGED) & ~keep, Status.STALLED, status)
+    if info.remaining is None:
+        status = jnp.where((status == Status.CONVERGED) & ~keep, Status.STALLED, status)
     exhausted = (status == Status.RUNNING) & (search.num_tried == problem.max_steps)
     status = jnp.where(exhausted, Status.MAX_STEPS, status)
     failure = jnp.where(first, Status.INVALID_START, Status.NON_FINITE)
@@ -108,6 +115,7 @@ def take_step(problem: Problem, constants: Constants, search: Search) -> Search:
     return Search(
         candidate=candidate,
         kept=select(keep, essence(tried), search.kept),
+        checkpoint=None if search.checkpoint is None else tried,
         objective=objective,
         trace=search.trace.at[search.num_tried].set(objective),
         num_tried=search.num_tried + 1,
@@ -152,6 +160,7 @@ def finish(problem: Problem, constants: Constants, search: Search) -> Fit:
     tried = jnp.arange(len(search.trace)) < search.num_tried
     trace = jnp.where(tried, search.trace, search.objective)
     num_steps = jnp.maximum(search.num_tried - 1, 0)
-    final = jax.lax.stop_gradient(State(params, cache=constants.cache))
+    final = jax.lax.stop_gradient(State(params, None, search.candidate.optimizer, constants.cache))
     diagnostics = problem.model.diagnose(final, problem.data)
-    return Fit(params, search.objective, trace, num_steps, status.astype(jnp.int32), diagnostics)
+    status = status.astype(jnp.int32)
+    return Fit(params, search.objective, trace, num_steps, status, diagnostics, search.checkpoint)

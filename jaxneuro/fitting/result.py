@@ -48,6 +48,7 @@ class Fit(eqx.Module):
         num_steps: The number of steps taken.
         status: Why the fit stopped, as a `jn.Status`.
         diagnostics: What this kind of model reports about its fits. See its page.
+        checkpoint: For LFADS, the last weights and optimiser state, from which `init=fit` goes on.
     """
 
     params: Any
@@ -56,6 +57,7 @@ class Fit(eqx.Module):
     num_steps: Int[Array, ""]
     status: Int[Array, ""]
     diagnostics: dict[str, Array] = eqx.field(default_factory=dict)
+    checkpoint: Any = None
 
     @property
     def converged(self) -> Bool[Array, ""]:

@@ -54,7 +54,7 @@ class Info(eqx.Module):
         remaining: The gain that remains, if the model knows it. This replaces the driver's
             estimate, and so sets the stopping rule: the fit ends when it is within tolerance.
         keep: False for a state that is worse than an earlier one, in a search that may go downhill.
-            The fit reports the last state kept. If it ends on any other, it has stalled.
+            The fit reports the last state kept. If its gains end on any other, it has stalled.
     """
 
     objective: Float[Array, ""]
@@ -74,6 +74,8 @@ class Model(eqx.Module):
     accepts_real_values: ClassVar[bool] = False
     unrolls_advance: ClassVar[bool] = True
     """Whether `advance` is differentiable. If not, `unroll=True` repeats `step` instead."""
+    keeps_checkpoint: ClassVar[bool] = False
+    """Whether a `Fit` holds the last state with its optimiser, from which to continue exactly."""
 
     def __hash__(self) -> int:
         # `jax.jit(model.step)` hashes the model, and array leaves have no hash.
@@ -133,6 +135,10 @@ class Model(eqx.Module):
         """The state from which to continue with these parameters."""
         return State(params)
 
+    def restore(self, checkpoint: State, fresh: State) -> State:
+        """The state from which to continue a fit's checkpoint. `fresh` is from `resume`."""
+        return replace(checkpoint, cache=fresh.cache)
+
     def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
         """The update that `jn.fit` repeats until `tolerance` nats remain, if it is not `step`."""
         return self.step(state, data)
@@ -158,7 +164,7 @@ class Model(eqx.Module):
         return state.params
 
     def diagnose(self, state: State, data: Trials) -> dict[str, Array]:
-        """Flags or counts for `fit.diagnostics`, from the final parameters and the cache."""
+        """Flags or counts for `fit.diagnostics`, from the final parameters, optimiser and cache."""
         return {}
 
     def remarks(self, diagnostics: dict[str, Array]) -> list[str]:

@@ -1,7 +1,9 @@
-"""Averages over bins."""
+"""Summaries over bins."""
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Shaped
+import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped, UInt32
 
 from jaxneuro.numerics.densities import safe_divide
 
@@ -23,3 +25,13 @@ def weighted_mean(
 def repeats_earlier(correlation: Float[Array, "column column"]) -> Bool[Array, " column"]:
     """Which columns are a copy of one to their left."""
     return jnp.tril(correlation > 1 - 1e-4, -1).any(1)
+
+
+@jax.jit
+def fingerprints(counts: Float[Array, "trial time neuron"]) -> UInt32[Array, " neuron"]:
+    """A hash of each column, 0 for a silent one. Integer sums are exact in any order."""
+    rows = jax.lax.stop_gradient(counts).reshape(-1, counts.shape[-1]).astype(jnp.float32)
+    bits = jax.lax.bitcast_convert_type(rows, jnp.uint32)
+    weights = jnp.arange(1, len(rows) + 1, dtype=jnp.uint32) * np.uint32(2654435761)
+    weights = (weights ^ (weights >> 15)) * np.uint32(2246822519) | 1
+    return ((bits ^ (bits >> 16)) * weights[:, None]).sum(0, dtype=jnp.uint32)

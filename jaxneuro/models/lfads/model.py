@@ -1,0 +1,274 @@
+"""LFADS (Sussillo et al. 2016; Pandarinath et al. 2018), a sequential variational autoencoder.
+
+state[−1] ~ Normal(initial_mean, 0.1 I),    inferred[t] ~ an autoregressive process
+state[t] = GRU(state[t − 1], inferred[t], inputs[t])
+counts[t] ~ Poisson(exposure × bin_width × exp(readout(factor_weights @ state[t])))
+"""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.models.lfads import training
+from jaxneuro.models.lfads.inference import LFADSPosterior, posterior_of
+from jaxneuro.models.lfads.network import Sizes, new_network
+from jaxneuro.models.lfads.params import LFADSLatents, LFADSParams, scales_of
+from jaxneuro.models.lfads.windows import Batch, tiling_of, windows_of
+from jaxneuro.models.protocol import (
+    Info,
+    Model,
+    State,
+    check_at_least,
+    check_size,
+    checked,
+    sample_counts,
+)
+from jaxneuro.numerics.densities import poisson_log_pmf
+from jaxneuro.numerics.recurrence import dot
+from jaxneuro.numerics.tracing import as_float, is_traced, select
+
+_LONGEST_WHOLE_TRIAL = 150
+_DEFAULT_WINDOW = 50
+
+
+def _size(default: int | None) -> Any:
+    return eqx.field(static=True, default=default, kw_only=True)
+
+
+def _number(default: float) -> Any:
+    return eqx.field(converter=as_float, default=default, kw_only=True)
+
+
+class LFADS(Model):
+    """Rates from a recurrent network, whose initial state and inputs are inferred from the spikes.
+
+    Args:
+        num_factors: The dimension of what the generator passes to the readout.
+        num_inferred_inputs: 0 leaves out the controller, so that trials unfold by themselves.
+        encoder_size, controller_size, generator_size: GRU units. The encoder has two such GRUs.
+        window: Longer trials are cut into windows of this many bins. By default, trials of up to
+            150 bins stay whole, and longer ones get windows of 50.
+        batch_size: By default, about 2,240 bins' worth, and from 16 to 64 trials or windows.
+        num_samples: The posterior samples that `infer` and `predict` average.
+        optimizer: Any optax optimiser, in place of Adam with `learning_rate` and cosine decay.
+        num_steps: The length of the schedule, in gradient steps.
+        ramp: The fraction of the schedule over which the penalties rise from zero.
+        patience: After the ramp, stop if validation has not improved for this fraction of it.
+        initial_kl_weight, input_kl_weight: 1 for both gives the ELBO itself.
+        l2_weight: On the generator's and the controller's recurrent weights, in nats per bin.
+        dropout: On the outputs of the encoder and the generator.
+        coordinated_dropout: The share of entries that are hidden from the encoder, and scored.
+        neuron_dropout: The mean share of each trial's neurons that are hidden and scored as well.
+    """
+
+    num_factors: int = eqx.field(static=True, default=32)
+    num_inferred_inputs: int = _size(4)
+    encoder_size: int = _size(64)
+    controller_size: int = _size(32)
+    generator_size: int = _size(96)
+    window: int | None = _size(None)
+    batch_size: int | None = _size(None)
+    num_samples: int = _size(16)
+    optimizer: Any = _size(None)
+    num_steps: Float[Array, ""] = _number(4000)
+    learning_rate: Float[Array, ""] = _number(6e-3)
+    ramp: Float[Array, ""] = _number(0.15)
+    patience: Float[Array, ""] = _number(0.3)
+    initial_kl_weight: Float[Array, ""] = _number(0.4)
+    input_kl_weight: Float[Array, ""] = _number(0.6)
+    l2_weight: Float[Array, ""] = _number(1e-5)
+    dropout: Float[Array, ""] = _number(0.2)
+    coordinated_dropout: Float[Array, ""] = _number(0.3)
+    neuron_dropout: Float[Array, ""] = _number(0.25)
+
+    default_max_steps: ClassVar[int] = 100_000
+    keeps_checkpoint: ClassVar[bool] = True
+
+    def __check_init__(self) -> None:
+        for name in (
+            "num_factors",
+            "encoder_size",
+            "controller_size",
+            "generator_size",
+            "num_samples",
+        ):
+            check_size(name, getattr(self, name))
+        for name, unset in (("num_inferred_inputs", 0), ("window", None), ("batch_size", None)):
+            if getattr(self, name) != unset:
+                check_size(name, getattr(self, name))
+        for name in ("num_steps", "learning_rate", "ramp", "patience"):
+            check_at_least(name, getattr(self, name), 0, strictly=True)
+        for name in ("initial_kl_weight", "input_kl_weight", "l2_weight"):
+            check_at_least(name, getattr(self, name), 0)
+        for name, most in (
+            ("dropout", 0.99),
+            ("coordinated_dropout", 0.99),
+            ("neuron_dropout", 0.5),
+        ):
+            check_at_least(name, chance := getattr(self, name), 0)
+            if not is_traced(chance) and np.asarray(chance).max() > np.float32(most):
+                raise ValueError(f"{name} must be at most {most}, but is {chance}.")
+        if self.optimizer is not None and not hasattr(self.optimizer, "update"):
+            raise TypeError(
+                f"optimizer must be such as optax.adam(1e-3), but is {self.optimizer!r}."
+            )
+
+    def check(self, data: Trials, params: Any = None) -> None:
+        super().check(data, params)
+        if params is None:
+            return
+        if params.scales.mean_counts.ndim != 1:
+            raise ValueError("params holds a batch of fits. Take one with jn.best.")
+        given = 0 if data.inputs is None else data.inputs.shape[-1]
+        if params.num_known not in (0, given):
+            raise ValueError(
+                f"data has {given} inputs, but params was fitted with {params.num_known}. "
+                "Give the data the inputs of the fit, with data.with_inputs."
+            )
+
+    @checked
+    def init(self, data: Trials, *, key: PRNGKeyArray) -> State:
+        network_key, training_key = jax.random.split(key)
+        scales = scales_of(data)
+        sizes = Sizes(
+            data.num_neurons,
+            len(scales.input_mean),
+            self.encoder_size,
+            self.controller_size,
+            self.generator_size,
+            self.num_factors,
+            self.num_inferred_inputs,
+        )
+        longest = self.window or (
+            _DEFAULT_WINDOW if data.num_bins > _LONGEST_WHOLE_TRIAL else data.num_bins
+        )
+        params = LFADSParams(
+            new_network(sizes, network_key),
+            scales,
+            min(longest, data.num_bins),
+            bin_width=data.bin_width,
+        )
+        return self._state(params, data, training_key)
+
+    @checked
+    def step(self, state: State, data: Trials) -> tuple[State, Info]:
+        """One gradient step. The objective is one batch's noisy estimate of the ELBO."""
+        remaining = jnp.where(state.optimizer.step >= self.num_steps, 0, jnp.inf)
+        state, elbo = training.gradient_step(self, state, data)
+        return state, Info(elbo, remaining=remaining)
+
+    @checked
+    def log_joint(
+        self, params: LFADSParams, latents: LFADSLatents, data: Trials
+    ) -> Float[Array, ""]:
+        """The weights have no prior."""
+        network, batch, inferred = (
+            params.network,
+            _whole(data),
+            latents.inferred_inputs.swapaxes(0, 1),
+        )
+        inferred = jnp.where(batch.in_trial[..., None], inferred, 0)
+        expected = _expected(params, latents.initial_state, inferred, batch)
+        of_initial = (
+            network.initial_prior.log_density(latents.initial_state) * batch.in_trial[0, :, None]
+        )
+        total = poisson_log_pmf(batch.counts, expected * batch.exposure).sum() + of_initial.sum()
+        if network.controller is None:
+            return total
+        return (
+            total
+            + (
+                network.controller.prior(inferred).log_density(inferred) * batch.in_trial[..., None]
+            ).sum()
+        )
+
+    @checked
+    def infer(
+        self, params: LFADSParams, data: Trials, *, key: PRNGKeyArray | None = None
+    ) -> LFADSPosterior:
+        return posterior_of(
+            params, data, jax.random.key(0) if key is None else key, self.num_samples
+        )
+
+    @checked
+    def predict(
+        self, params: LFADSParams, data: Trials, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "trial time neuron"]:
+        return self.infer(params, data, key=key).rates * data.bin_width
+
+    @checked
+    def sample(
+        self, params: LFADSParams, *, key: PRNGKeyArray, like: Trials
+    ) -> tuple[LFADSLatents, Trials]:
+        """From the prior. The generator runs on through each whole trial."""
+        network, (initial_key, input_key, count_key) = params.network, jax.random.split(key, 3)
+        start = network.initial_prior.drawn(
+            jax.random.normal(initial_key, (len(like), len(network.initial_mean)))
+        )
+        inferred = jax.random.normal(input_key, (like.num_bins, len(like), network.num_inferred))
+        if network.controller is not None:
+            inferred = network.controller.draw_inputs(inferred)
+        expected = _expected(params, start, inferred, _whole(like)).swapaxes(0, 1)
+        return LFADSLatents(start, inferred.swapaxes(0, 1)), sample_counts(
+            count_key, expected, like
+        )
+
+    def resume(self, params: LFADSParams, data: Trials) -> State:
+        return self._state(params, data, jax.random.key(0))
+
+    def restore(self, checkpoint: State, fresh: State) -> State:
+        """Other data starts a new schedule, since the old validation scores say nothing of it."""
+        saved, new = (
+            [leaf.shape for leaf in state.optimizer.moments] for state in (checkpoint, fresh)
+        )
+        if saved != new:
+            raise ValueError(
+                "init was trained with another optimizer. Give the model that one, or start a new "
+                "run from these weights with init=fit.params."
+            )
+        same = (checkpoint.optimizer.fingerprint == fresh.optimizer.fingerprint).all()
+        return select(same, replace(checkpoint, cache=fresh.cache), fresh)
+
+    def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
+        state, info = training.validated(self, state, data)
+        return training.gradient_step(self, state, data)[0], info
+
+    def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:
+        raise TypeError("LFADS has no fixed point. To differentiate its fit, pass unroll=True.")
+
+    def diagnose(self, state: State, data: Trials) -> dict[str, Array]:
+        return {"num_skipped": state.optimizer.num_skipped, "best_step": state.optimizer.best_step}
+
+    def remarks(self, diagnostics: dict[str, Array]) -> list[str]:
+        skipped = int(diagnostics["num_skipped"])
+        message = f"{skipped} updates were not finite and were skipped. Try a lower learning rate."
+        return [message] if skipped else []
+
+    def restart_bytes(self, data: Trials) -> int:
+        units = 2 * self.encoder_size + self.controller_size + self.generator_size
+        length = min(self.window or _LONGEST_WHOLE_TRIAL, data.num_bins)
+        return (
+            (self.batch_size or 64)
+            * length
+            * (20 * units + 10 * data.num_neurons)
+            * data.counts.dtype.itemsize
+        )
+
+    def _state(self, params: LFADSParams, data: Trials, key: PRNGKeyArray) -> State:
+        trainer = training.new_trainer(self, params.network, data, key)
+        return State(params, optimizer=trainer, cache=tiling_of(data, params.window))
+
+
+def _whole(data: Trials) -> Batch:
+    return windows_of(data, jnp.arange(len(data)), jnp.zeros(len(data), int), data.num_bins)
+
+
+def _expected(params: LFADSParams, start: Array, inferred: Array, batch: Batch) -> Array:
+    states = params.network.generate(start, params.known(batch), inferred)
+    return params.expected(dot(states, params.network.factor_weights))

@@ -1,0 +1,152 @@
+"""Gradient steps for LFADS, and the validation that chooses among them."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.models.lfads.losses import Corruption, held_out_log_likelihood, training_terms
+from jaxneuro.models.lfads.network import Network
+from jaxneuro.models.lfads.params import LFADSParams
+from jaxneuro.models.protocol import Info, State
+from jaxneuro.numerics.moments import fingerprints
+from jaxneuro.numerics.tracing import in_any_lane, select
+
+if TYPE_CHECKING:
+    from jaxneuro.models.lfads.model import LFADS
+
+_WARMUP_STEPS = 30
+_LONGEST_GAP = 50
+_BINS_PER_BATCH = 2240
+_LARGEST_GRADIENT = 1.0  # Of the loss per bin.
+
+
+class Trainer(eqx.Module):
+    """All that continues a run exactly, beside the current weights.
+
+    Attributes:
+        moments: The leaves of the optimiser's state, whose tree need not be saved with them.
+        key_data: Each step's randomness comes from this key and the step's number.
+        due: The step at which to validate next.
+        best, best_step: The highest validation objective so far, and when it came.
+        fingerprint: Of the data, to which `best` belongs.
+    """
+
+    moments: tuple[Array, ...]
+    key_data: UInt32[Array, "..."]
+    step: Int[Array, ""]
+    due: Int[Array, ""]
+    best: Float[Array, ""]
+    best_step: Int[Array, ""]
+    num_skipped: Int[Array, ""]
+    fingerprint: UInt32[Array, " neuron"]
+
+
+def new_trainer(model: "LFADS", network: Network, data: Trials, key: PRNGKeyArray) -> Trainer:
+    zero, moments = jnp.array(0, jnp.int32), jax.tree.leaves(_optimizer(model).init(network))
+    best = jnp.array(-jnp.inf, float)
+    return Trainer(
+        tuple(moments),
+        jax.random.key_data(key),
+        zero,
+        zero,
+        best,
+        zero,
+        zero,
+        fingerprints(data.counts),
+    )
+
+
+def gradient_step(model: "LFADS", state: State, data: Trials) -> tuple[State, Float[Array, ""]]:
+    """The next state, and one batch's estimate of this one's ELBO on all the training trials."""
+    params, trainer, tiling = state.params, state.optimizer, state.cache
+    order_key, noise_key = jax.random.split(jax.random.wrap_key_data(trainer.key_data))
+    size = model.batch_size or min(max(_BINS_PER_BATCH // params.window, 16), 64)
+    batch = tiling.training_batch(data, params.window, size, trainer.step, order_key)
+    chances = Corruption(model.dropout, model.coordinated_dropout, model.neuron_dropout)
+    progress = jnp.minimum(trainer.step / model.num_steps, 1)
+    ramp = jnp.minimum(progress / model.ramp, 1)
+
+    def loss(network: Network) -> tuple[Array, Array]:
+        terms = training_terms(
+            replace(params, network=network),
+            batch,
+            chances,
+            jax.random.fold_in(noise_key, trainer.step),
+        )
+        divergences = terms.initial_divergence + terms.input_divergence
+        penalty = (
+            model.initial_kl_weight * terms.initial_divergence
+            + model.input_kl_weight * terms.input_divergence
+        )
+        cells = [network.generator] + (
+            [] if network.controller is None else [network.controller.cell]
+        )
+        l2 = model.l2_weight * sum((cell.recurrent**2).sum() for cell in cells) / 2
+        per_bin = (ramp * penalty - terms.likelihood) / batch.in_trial.size + ramp * l2
+        return per_bin, (
+            terms.likelihood + terms.baseline - divergences
+        ) * tiling.trains.sum() / size
+
+    (value, elbo), gradient = jax.value_and_grad(loss, has_aux=True)(params.network)
+    norm = jnp.sqrt(sum((leaf**2).sum() for leaf in jax.tree.leaves(gradient)))
+    gradient = jax.tree.map(lambda leaf: leaf / jnp.maximum(norm / _LARGEST_GRADIENT, 1), gradient)
+
+    optimizer = _optimizer(model)
+    before = jax.tree.structure(jax.eval_shape(optimizer.init, params.network)).unflatten(
+        trainer.moments
+    )
+    updates, after = optimizer.update(
+        gradient,
+        before,
+        params.network,
+        value=value,
+        grad=gradient,
+        value_fn=lambda network: loss(network)[0],
+    )
+    if model.optimizer is None:
+        warmup = jnp.minimum((trainer.step + 1) / _WARMUP_STEPS, 1)
+        rate = model.learning_rate * warmup * jnp.cos(jnp.pi / 2 * progress) ** 2
+        updates = jax.tree.map(lambda update: -rate * update, updates)
+    proposed = eqx.apply_updates(params.network, updates), tuple(jax.tree.leaves(after))
+    finite = jnp.isfinite(value + norm + sum(leaf.sum() for leaf in jax.tree.leaves(updates)))
+    network, moments = select(finite, proposed, (params.network, trainer.moments))
+    trainer = replace(
+        trainer, moments=moments, step=trainer.step + 1, num_skipped=trainer.num_skipped + ~finite
+    )
+    return State(replace(params, network=network), optimizer=trainer, cache=tiling), elbo
+
+
+def validated(model: "LFADS", state: State, data: Trials) -> tuple[State, Info]:
+    """Judge these weights if they are due: every step at first, then less and less often."""
+    trainer, params = state.optimizer, state.params
+    last = trainer.step >= model.num_steps
+    due = (trainer.step >= trainer.due) | last
+
+    def objective() -> Array:
+        return held_out_log_likelihood(params, state.cache.validation_batch(data, params.window))
+
+    value = jax.lax.cond(in_any_lane(due), objective, lambda: trainer.best)
+    improved = due & (value > trainer.best)
+    best, best_step = select(improved, (value, trainer.step), (trainer.best, trainer.best_step))
+    following = jnp.where(
+        due, trainer.step + jnp.clip(trainer.step // 10, 1, _LONGEST_GAP), trainer.due
+    )
+    waited = trainer.step - jnp.maximum(best_step, model.ramp * model.num_steps)
+    finished = last | due & (waited >= model.patience * model.num_steps)
+    trainer = replace(trainer, due=following, best=best, best_step=best_step)
+    return replace(state, optimizer=trainer), Info(
+        best, remaining=jnp.where(finished, 0, jnp.inf), keep=improved
+    )
+
+
+def _optimizer(model: "LFADS") -> Any:
+    import optax  # It is slow to import, and only LFADS needs it.
+
+    # The root's epsilon keeps gradients through training finite where a weight has no slope.
+    default = optax.scale_by_adam(b2=0.99, eps_root=1e-16)
+    return optax.with_extra_args_support(default if model.optimizer is None else model.optimizer)

@@ -1,0 +1,119 @@
+"""The stretches of data that the network sees: whole trials, or windows of longer ones."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxneuro.data.trials import Trials
+
+_VALIDATE_EVERY = 10
+_MOST_VALIDATION_BINS = 8000
+
+
+class Batch(NamedTuple):
+    """Time-major. `exposure` is 0 at missing entries and at padding."""
+
+    counts: Float[Array, "time batch neuron"]
+    exposure: Float[Array, "time batch neuron"]
+    inputs: Float[Array, "time batch feature"]
+    in_trial: Bool[Array, "time batch"]
+
+
+def windows_of(
+    data: Trials, trials: Int[Array, " batch"], starts: Int[Array, " batch"], length: int
+) -> Batch:
+    bins = starts[None] + jnp.arange(length)[:, None]
+    in_trial = bins < data.lengths[trials][None]
+
+    def taken(values: Array) -> Array:
+        return jnp.where(in_trial[..., None], values.at[trials[None], bins].get(mode="clip"), 0)
+
+    counts = taken(data.counts)
+    exposure = jnp.broadcast_to(in_trial[..., None], counts.shape).astype(counts.dtype)
+    if data.partial_exposure is not None:
+        exposure *= taken(data.partial_exposure)
+    if data.mask is not None:
+        exposure *= data.mask[None, None] if data.mask.ndim == 1 else taken(data.mask)
+    return Batch(
+        counts, exposure, counts[..., :0] if data.inputs is None else taken(data.inputs), in_trial
+    )
+
+
+class Tiling(NamedTuple):
+    """Trials are tiled by windows, and every tenth tile that holds data is kept for validation.
+
+    Attributes:
+        trains: By trial and tile. A lone tile has to serve both for training and for validation.
+        validation: Flat positions of tiles.
+        withheld: The tiles that training never sees.
+    """
+
+    trains: Bool[Array, "trial tile"]
+    withheld: Bool[Array, "trial tile"]
+    validation: Int[Array, " batch"]
+
+    def validation_batch(self, data: Trials, length: int) -> Batch:
+        trials, tiles = jnp.divmod(self.validation, self.trains.shape[1])
+        return windows_of(data, trials, tiles * length, length)
+
+    def training_batch(
+        self, data: Trials, length: int, size: int, step: Array, key: PRNGKeyArray
+    ) -> Batch:
+        """Tiles in an order that is shuffled for each epoch, and shifted at random in long trials."""
+        trains = self.trains.ravel()
+        per_epoch = jnp.maximum(trains.sum() // size, 1)
+        draws = jax.random.uniform(
+            jax.random.fold_in(key, step // per_epoch), (2, len(trains)), jnp.float32
+        )
+        order = jnp.argsort(jnp.where(trains, draws[0], 2))
+        chosen = order[(step % per_epoch * size + jnp.arange(size)) % trains.sum()]
+        trials, tiles = jnp.divmod(chosen, self.trains.shape[1])
+        starts = ((draws[1, chosen] - 0.5) * length).astype(int) + tiles * length
+        starts = jnp.clip(starts, 0, jnp.maximum(data.lengths[trials] - length, 0))
+        batch = windows_of(data, trials, starts, length)
+        if data.num_bins <= length:
+            return batch
+        bins = starts[None] + jnp.arange(length)[:, None]
+        allowed = ~self.withheld[trials[None], bins // length][..., None]
+        return batch._replace(counts=batch.counts * allowed, exposure=batch.exposure * allowed)
+
+
+def tiling_of(data: Trials, length: int) -> Tiling:
+    seen = jnp.pad(data.observed.any(-1), ((0, 0), (0, -data.num_bins % length)))
+    filled = seen.reshape(len(data), -1, length).any(-1)
+    number = int(
+        np.clip(filled.size // _VALIDATE_EVERY, 1, max(_MOST_VALIDATION_BINS // length, 1))
+    )
+    # Where most tiles are empty, a few serve several times over, so that the others can train.
+    distinct = jnp.clip(filled.sum() // _VALIDATE_EVERY, 1, number)
+    ranks = (jnp.arange(number) % distinct + 1) * filled.sum() // distinct
+    validation = jnp.searchsorted(filled.ravel().cumsum(), ranks, method="compare_all")
+    withheld = (
+        jnp.zeros(filled.size, bool).at[validation].set(filled.sum() > 1).reshape(filled.shape)
+    )
+    return Tiling(filled & ~withheld, withheld, validation)
+
+
+def overlapping_starts(num_bins: int, length: int) -> Int[np.ndarray, " window"]:
+    """Windows that overlap by about half, and end with the trial."""
+    number = 1 + max(-(-2 * (num_bins - length) // length), 0)
+    return np.linspace(0, max(num_bins - length, 0), number).round().astype(int)
+
+
+def merged(
+    windows: Float[Array, "trial window length column"],
+    starts: Int[np.ndarray, " window"],
+    num_bins: int,
+) -> Float[Array, "trial time column"]:
+    """Cross-fade, so that each bin comes mostly from the window in whose middle it lies."""
+    num_trials, _, length, num_columns = windows.shape
+    if len(starts) == 1:
+        return windows[:, 0]
+    bins = starts[:, None] + np.arange(length)
+    taper = np.sin(np.pi * (np.arange(length) + 0.5) / length) ** 2
+    shares = taper / np.bincount(bins.ravel(), np.tile(taper, len(starts)))[bins]
+    weighted = windows * jnp.asarray(shares, windows.dtype)[None, ..., None]
+    return jnp.zeros((num_trials, num_bins, num_columns)).at[:, bins].add(weighted)
