@@ -1,8 +1,6 @@
-"""The GLM beside scikit-learn, glum and NeMoS. Stevenson M1 is read from JAXNEURO_DATA."""
+"""The GLM beside scikit-learn, glum and NeMoS."""
 
-import os
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import scipy.io
@@ -21,10 +19,13 @@ def simulated(num_bins, num_features, num_neurons):
 
 def stevenson_m1():
     """Hand position and velocity, each unit's last bin, and the sum of its four before that."""
-    file = scipy.io.loadmat(Path(os.environ["JAXNEURO_DATA"]) / "m1_stevenson_2011.mat")
-    counts = file["spikes"].T[:, file["spikes"].sum(1) > 200].astype(np.float32, order="C")
+    from jaxneuro import datasets
+
+    data, position, velocity = datasets.stevenson_m1()
+    counts = np.asarray(data.counts[0])
+    counts = np.ascontiguousarray(counts[:, counts.sum(0) > 200])
     past = [np.pad(counts[:-lag], ((lag, 0), (0, 0))) for lag in range(1, 6)]
-    features = np.hstack([file["handPos"][:2].T, file["handVel"][:2].T, past[0], sum(past[1:])])
+    features = np.hstack([position, velocity, past[0], sum(past[1:])])
     features = ((features - features.mean(0)) / features.std(0)).astype(np.float32, order="C")
     return features, counts, 1e-3 * len(counts)
 

@@ -1,7 +1,4 @@
-"""The MC_Maze split, read from JAXNEURO_DATA: every fifth trial and every fourth unit held out."""
-
-import os
-from pathlib import Path
+"""The MC_Maze split: every fifth trial and every fourth unit held out."""
 
 import numpy as np
 
@@ -12,5 +9,4 @@ HELD_OUT = np.arange(137) % 4 == 3
 
 
 def split():
-    path = Path(os.environ["JAXNEURO_DATA"]) / "sub-Jenkins_ses-full_desc-test_ecephys.nwb"
-    return jn.split(jn.read_spikes(path).bin(BIN_WIDTH), test_fraction=0.2)
+    return jn.split(jn.datasets.mc_maze().bin(BIN_WIDTH), test_fraction=0.2)

@@ -41,11 +41,15 @@ def once(contender):
 
 
 def main(workloads):
-    """Run `{workload: {contender: function}}`. Command-line words choose workloads."""
+    """Run `{workload: {contender: function}}`. Command-line words choose workloads.
+
+    Those for a card run only when chosen.
+    """
     if sys.argv[1:2] == ["--child"]:
         return _measure(workloads[sys.argv[2]][sys.argv[3]])
     for workload, contenders in workloads.items():
-        if sys.argv[1:] and not any(word in workload for word in sys.argv[1:]):
+        chosen = any(word in workload for word in sys.argv[1:])
+        if not chosen and (sys.argv[1:] or workload.startswith("Card")):
             continue
         print(f"\n{workload}\n\n| | Cold | Warm | Ratio | Peak memory | Quality |\n{'|---' * 6}|")
         reference = None

@@ -19,8 +19,11 @@ from jaxneuro.evaluation.held_out import co_smoothing
 from jaxneuro.evaluation.scores import bits_per_spike
 from jaxneuro.evaluation.splits import folds, split
 from jaxneuro.fitting.driver import fit
+from jaxneuro.fitting.populations import Population, fit_population
 from jaxneuro.fitting.restarts import best, fit_restarts
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
+from jaxneuro.fitting.sharding import shard
+from jaxneuro.models.ensemble import Ensemble
 from jaxneuro.models.gamma_poisson import GammaPoisson, GammaPoissonParams
 from jaxneuro.models.glm.model import GLM
 from jaxneuro.models.glm.params import GLMParams
@@ -36,6 +39,7 @@ from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.models.protocol import Info, Model, Params, State
 from jaxneuro.models.states.hmm import HMMParams, PoissonHMM
 from jaxneuro.models.states.mixture import MixtureParams, PoissonMixture
+from jaxneuro.storage.files import load, save, saved_unit_ids
 
 __all__ = [
     "GLM",
@@ -51,6 +55,7 @@ __all__ = [
     "Curve",
     "Cyclic",
     "Design",
+    "Ensemble",
     "Events",
     "Filter",
     "Fit",
@@ -72,6 +77,7 @@ __all__ = [
     "Params",
     "PoissonHMM",
     "PoissonMixture",
+    "Population",
     "RaisedCosine",
     "Ridge",
     "RunawayError",
@@ -91,9 +97,14 @@ __all__ = [
     "design",
     "deviance_explained",
     "fit",
+    "fit_population",
     "fit_restarts",
     "folds",
+    "load",
     "read_spikes",
+    "save",
+    "saved_unit_ids",
+    "shard",
     "spike_triggered_average",
     "spikes",
     "split",

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from scipy import linalg, stats
+from scipy import linalg, special, stats
 
 import jaxneuro as jn
 
@@ -33,6 +34,8 @@ class Case:
         log_joint: `(model, params, latents, data)` to a sum of scipy log densities.
         assert_recovered: `(fitted, truth)`, for a fit to a sample of `SHAPE`.
         log_rates: `(truth, latents)` to log rates, for a model whose own samples are not counts.
+        brief: For a model trained by noisy gradients, `build` with only a few steps. Rounding
+            grows over a whole training, so different programs are compared on these.
     """
 
     name: str
@@ -42,10 +45,15 @@ class Case:
     log_joint: Callable[..., float]
     assert_recovered: Callable[[Any, Any], None]
     log_rates: Callable[[Any, Any], Any] | None = None
+    brief: Callable[[Any], jn.Model] | None = None
 
     @property
     def model(self):
         return self.build(self.default)
+
+    @property
+    def briefly(self):
+        return self if self.brief is None else replace(self, build=self.brief)
 
 
 RATES = np.array([[4.0, 8, 30, 5, 12, 6], [35, 6, 8, 40, 14, 20], [12, 55, 45, 10, 30, 50]])
@@ -193,6 +201,62 @@ def assert_plds_recovered(fitted, truth):
     assert_close(fitted.offset, truth.offset, atol=0.15)
 
 
+def small_lfads(input_kl_weight=0.6, **settings):
+    sizes = {"encoder_size": 8, "controller_size": 4, "generator_size": 8, "batch_size": 12}
+    settings = sizes | {"num_steps": 250, "learning_rate": 0.02, "num_samples": 4} | settings
+    return jn.LFADS(2, num_inferred_inputs=1, input_kl_weight=input_kl_weight, **settings)
+
+
+@functools.cache
+def lfads_truth():
+    """An untrained network with a random readout. Its known inputs drive it hardest."""
+    with jax.enable_x64(False):
+        counts = np.random.default_rng(0).poisson((RATES[2] / 2 + 15) * BIN_WIDTH, SHAPE)
+        params = small_lfads().init(Recording(counts).trials(), key=jax.random.key(3)).params
+    weights = 1.5 * np.float32([[1.5, 1, 0.9, -0.3, 0.2, 1], [0.3, -0.9, 0.7, 1.4, 1.1, -0.5]])
+    return eqx.tree_at(lambda p: p.network.readout.weights, jax.device_get(params), weights)
+
+
+def lfads_rates(params, latents, data):
+    """The generator, one bin at a time in NumPy."""
+    network, scales, state = params.network, params.scales, np.asarray(latents.initial_state)
+    known = (np.asarray(data.inputs) - scales.input_mean) * scales.input_gains
+    drives = known @ network.generator.project.weights + network.generator.project.bias
+    drives += np.asarray(latents.inferred_inputs) @ network.controller.injection
+    states = []
+    for drive in drives.swapaxes(0, 1):
+        driven, recurred = (
+            np.split(drive, 3, 1),
+            np.split(state @ network.generator.recurrent, 3, 1),
+        )
+        reset, update = (special.expit(driven[gate] + recurred[gate]) for gate in (0, 1))
+        state = update * state + (1 - update) * np.tanh(driven[2] + reset * recurred[2])
+        states.append(state)
+    weights = network.raw_factor_weights / np.linalg.norm(network.raw_factor_weights, axis=0)
+    linear = np.stack(states, 1) @ weights @ network.readout.weights + network.readout.bias
+    return scales.mean_counts / BIN_WIDTH * np.exp(linear * scales.spread)
+
+
+def lfads_log_joint(model, params, latents, data):
+    means = lfads_rates(params, latents, data) * BIN_WIDTH * np.asarray(data.exposure)
+    total = stats.poisson.logpmf(data.counts, means)[data.observed].sum()
+    total += stats.norm.logpdf(latents.initial_state, params.network.initial_mean, 0.1**0.5).sum()
+    controller = params.network.controller
+    for path, length in zip(latents.inferred_inputs, np.asarray(data.lengths), strict=True):
+        decays = np.exp(-np.arange(length) / np.exp(controller.log_timescale))
+        covariance = np.exp(controller.log_variance) * linalg.toeplitz(decays)
+        total += stats.multivariate_normal.logpdf(path[:length, 0], cov=covariance)
+    return total
+
+
+def assert_lfads_recovered(fitted, truth):
+    """Rates on new trials, since many weights give the same ones."""
+    model, like = small_lfads(), Recording(np.zeros(SHAPE)).trials()
+    latents, data = model.sample(truth, key=jax.random.key(5), like=like)
+    true, found = lfads_rates(truth, latents, data), np.asarray(model.infer(fitted, data).rates)
+    assert ((found - true) ** 2).mean() < 0.25 * true.var((0, 1)).mean()
+
+
 def within(**tolerances):
     """Recovery of the named parameters, each to about four standard errors."""
 
@@ -262,6 +326,15 @@ CASES = [
         truth=plds_truth,
         log_joint=plds_log_joint,
         assert_recovered=assert_plds_recovered,
+    ),
+    Case(
+        "lfads",
+        small_lfads,
+        default=0.6,
+        truth=lfads_truth,
+        log_joint=lfads_log_joint,
+        assert_recovered=assert_lfads_recovered,
+        brief=functools.partial(small_lfads, num_steps=4),
     ),
 ]
 
@@ -350,7 +423,9 @@ def _probe(leaf):
 @functools.cache
 def differentiated(case, **options):
     """The compiled value and gradients of `fit_and_score`. Call it on `arguments`."""
-    score = functools.partial(fit_and_score, case, **options)
+    if case.brief is not None and options != {"unroll": True}:
+        return differentiated(case, unroll=True)
+    score = functools.partial(fit_and_score, case.briefly, **options)
     return jax.jit(jax.value_and_grad(score, (0, 1, 2, 3), has_aux=True))
 
 
@@ -371,6 +446,14 @@ def assert_same_fit(actual, desired):
     assert actual.converged and desired.converged
     assert_close(actual.objective, desired.objective, rtol=2e-6)
     assert_close(actual.params, desired.params, rtol=2e-3, atol=1e-4)
+
+
+def assert_alike(case, actual, desired, rtol):
+    """Predictions of fits that differ in what should not matter. Noisy training differs anyway."""
+    if case.brief is None:
+        assert_close(actual, desired, rtol=rtol)
+    else:
+        assert np.mean(abs(actual - np.asarray(desired)) / np.asarray(desired)) < 0.08
 
 
 def is_finite(tree):

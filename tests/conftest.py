@@ -32,12 +32,12 @@ compile_cheaply()
 
 
 def pytest_collection_modifyitems(items):
-    """Compiling the gradient of a whole GLM, GPFA or PLDS fit takes up to a minute."""
+    """Compiling the gradient of a whole GLM, GPFA, PLDS or LFADS fit takes up to a minute."""
     for item in items:
         case = getattr(item, "callspec", None) and item.callspec.params.get("case")
         if (
             case
-            and case.name in ("glm", "gpfa", "plds")
+            and case.name in ("glm", "gpfa", "plds", "lfads")
             and "differentiated" in inspect.getsource(item.function)
         ):
             item.add_marker(pytest.mark.slow)

@@ -64,8 +64,12 @@ def test_predictions_are_positive_even_where_nothing_was_observed(case):
 def test_the_objective_belongs_to_the_parameters(case, tol):
     model, data = case.model, awkward(case).trials()
     fit = jn.fit(model, data, tol=tol)
-    _, info = model.step(model.resume(fit.params, data), data)
-    assert_close(fit.objective, info.objective, rtol=5e-7)
+    state = model.resume(fit.params, data)
+    noisy = case.brief is not None
+    objective = (
+        model.validation_score(state, data) if noisy else model.step(state, data)[1].objective
+    )
+    assert_close(fit.objective, objective, rtol=5e-7)
     assert fit.objective == fit.trace[fit.num_steps] == fit.trace[-1]
 
 
@@ -75,9 +79,11 @@ def test_a_step_never_lowers_the_objective(case):
     other = np.random.default_rng(0).poisson(2.0, SHAPE)
     start = model.init(data.with_counts(other), key=jax.random.key(0))
     state, objectives = model.resume(start.params, data), []
-    for _ in range(30):
+    for _ in range(30 if case.brief is None else 100):
         state, info = model.step(state, data)
         objectives.append(float(info.objective))
+    if case.brief is not None:  # Only on average, since each step sees one batch.
+        objectives = np.reshape(objectives, (2, -1)).mean(1)
     assert np.diff(objectives).min() >= -5e-7 * abs(objectives[0])
     assert objectives[-1] > objectives[0] + 100
 
@@ -85,14 +91,14 @@ def test_a_step_never_lowers_the_objective(case):
 def test_jit_equals_eager(case):
     recording = awkward(case)
     (_, (fit, expected)), _ = differentiated(case)(*arguments(case, recording))
-    eager = jn.fit(case.model, recording.trials())
+    eager = jn.fit(case.briefly.model, recording.trials())
     assert_same_fit(fit, eager)
     assert_close(expected, case.model.predict(fit.params, recording.trials()), rtol=1e-4)
 
 
 def test_vmap_equals_a_loop(case):
     def fit(hyperparameter, data, key):
-        return jn.fit(case.build(hyperparameter), data, key=key)
+        return jn.fit(case.briefly.build(hyperparameter), data, key=key)
 
     lanes = [(case.default * 3**n, awkward(case, n).trials(), jax.random.key(n)) for n in range(3)]
     fits = jax.vmap(fit)(*jax.tree.map(lambda *leaves: jax.numpy.stack(leaves), *lanes))
@@ -122,7 +128,7 @@ def test_empty_trials_and_idle_masks_change_nothing(case):
     plain = jn.trials(
         recording.counts[lengths > 0], bin_width=BIN_WIDTH, inputs=INPUTS[lengths > 0]
     )
-    assert_same_fit(jn.fit(case.model, recording.trials()), jn.fit(case.model, plain))
+    assert_same_fit(*(jn.fit(case.briefly.model, data) for data in (recording.trials(), plain)))
 
 
 @both_gradients
@@ -179,5 +185,6 @@ def test_a_second_call_does_not_trace(case, compilations):
 def test_the_program_has_full_precision_and_no_callback(case, options, float64):
     program = differentiated(case, **options).lower(*arguments(case, awkward(case))).as_text()
     products = re.findall(r"stablehlo\.(?:dot|convolution).*", program)
-    assert [line for line in products if line.count("HIGHEST") != 2] == []
+    if case.name != "lfads":  # A network runs at the device's own precision.
+        assert [line for line in products if line.count("HIGHEST") != 2] == []
     assert "stablehlo.while" in program and "callback" not in program

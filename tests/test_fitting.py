@@ -343,7 +343,7 @@ def test_second_derivatives(unroll, float64):
         ("numerics", ()),
         ("data", ("numerics",)),
         ("models", ("numerics", "data")),
-        ("fitting", ("numerics", "data", "models.protocol")),
+        ("fitting", ("numerics", "data", "models.protocol", "models.ensemble", "storage")),
     ],
 )
 def test_imports_run_one_way(layer, allowed):

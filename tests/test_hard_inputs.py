@@ -14,6 +14,7 @@ from cases import (
     SHAPE,
     Recording,
     arguments,
+    assert_alike,
     assert_close,
     awkward,
     differentiated,
@@ -85,7 +86,7 @@ def test_a_wholly_missing_unit(case):
     others = jn.trials(recording.counts[..., :LAST], bin_width=BIN_WIDTH, inputs=INPUTS)
     model = jax.tree.map(lambda a: a[:LAST] if a.shape == (NUM_NEURONS,) else a, case.model)
     without = model.predict(jn.fit(model, others).params, others)
-    assert_close(predicted(case, params, hidden)[..., :LAST], without, rtol=0.01)
+    assert_alike(case, predicted(case, params, hidden)[..., :LAST], without, rtol=0.01)
     assert is_finite(differentiated(case)(*arguments(case, hidden)))
 
 
@@ -101,7 +102,7 @@ def test_a_unit_that_is_silent_in_training_and_fires_in_the_test_set(case):
     assert 0 < expected[..., 2].min() <= expected[..., 2].max() < 0.01
     without = fitted(case, train.with_unit(2, observed=False))
     reference = predicted(case, without, test.with_unit(2, observed=False))
-    assert_close(np.delete(expected, 2, -1), np.delete(reference, 2, -1), rtol=0.02)
+    assert_alike(case, np.delete(expected, 2, -1), np.delete(reference, 2, -1), rtol=0.02)
 
 
 @each_case()
@@ -264,4 +265,7 @@ def test_a_last_bin_that_is_1_percent_long_barely_moves_the_fit(case):
         np.reshape(data.counts, SHAPE), exposure=np.reshape(data.partial_exposure, (*SHAPE[:2], 1))
     )
     cut = whole._replace(lengths=whole.lengths - (np.arange(NUM_TRIALS) == NUM_TRIALS - 1))
-    assert_close(fitted(case, whole), fitted(case, cut), rtol=0.01, atol=0.003)
+    params = fitted(case, whole), fitted(case, cut)
+    if case.brief is not None:  # A network's weights are not identified, so compare its rates.
+        params = [predicted(case, each, cut) for each in params]
+    assert_close(*params, rtol=0.01, atol=0.003)

@@ -1,5 +1,6 @@
 """Host-side checks whose messages name the argument, the place and the mend."""
 
+import importlib
 import inspect
 import math
 import warnings
@@ -77,3 +78,13 @@ def positions_of(name: str, selection: Any, num_neurons: int) -> Int[np.ndarray,
     if (repeats > 1).any():
         raise ValueError(f"{name} has {values[repeats > 1][0]} repeated. List each neuron once.")
     return positions
+
+
+def optional_module(name: str) -> Any:
+    """A library of the io extra. They are slow to import, so each waits for its first use."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs {name}, from jaxneuro's io extra. In a clone, run: pip install '.[io]'"
+        ) from error

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import Int, PRNGKeyArray
 
+from jaxneuro.data.blocks import cut_into_blocks, known_lengths, take_padded
 from jaxneuro.data.trials import Trials
-from jaxneuro.evaluation.blocks import cut_into_blocks, known_lengths, take_padded
 
 # By default a recording goes round the groups 2 to 20 times, as often as keeps blocks this long.
 MIN_ROUNDS, MAX_ROUNDS, WANTED_BLOCK_BINS = 2, 20, 50

@@ -2,6 +2,7 @@
 
 import numbers
 import warnings
+from os import PathLike
 from typing import Any
 
 import equinox as eqx
@@ -11,9 +12,11 @@ from jaxtyping import PRNGKeyArray
 
 from jaxneuro.data.checks import warn
 from jaxneuro.data.trials import Trials
+from jaxneuro.fitting.checkpoints import Checkpoint
 from jaxneuro.fitting.duplicates import warn_of_duplicates
 from jaxneuro.fitting.gradients import differentiable_fit
-from jaxneuro.fitting.interactive import run_interactively
+from jaxneuro.fitting.interactive import run_interactively, run_with_checkpoint
+from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Problem
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
 from jaxneuro.models.protocol import Model, check_at_least
@@ -34,6 +37,7 @@ def fit(
     unroll: bool = False,
     accelerate: bool = True,
     progress: bool | None = None,
+    checkpoint: str | PathLike[str] | None = None,
 ) -> Fit:
     """Fit a model to data. Works as it stands under `jax.jit`, `jax.vmap` and `jax.grad`.
 
@@ -51,12 +55,18 @@ def fit(
         unroll: Differentiate the steps taken, rather than the fixed point that they reached.
         accelerate: Use the model's fastest search. False repeats its plain `step`.
         progress: Show a progress bar. By default, for long fits on a terminal or in a notebook.
+        checkpoint: A file that holds the fit so far. The same call goes on from it.
     """
     problem = pose(model, data, init, max_steps, tol, accelerate, unroll)
     key = as_key(key)
     if is_transformed(problem, key):
+        if checkpoint is not None:
+            raise TypeError("checkpoint= cannot write its file under jit, vmap or grad.")
         return differentiable_fit(problem, key, unroll)
-    result = run_interactively(problem, key, progress)
+    if checkpoint is None:
+        result = run_interactively(Lanes(problem), key, progress)
+    else:
+        result = run_with_checkpoint(problem, key, progress, Checkpoint(checkpoint, problem, key))
     status = Status(int(result.status))
     if status >= Status.NON_FINITE:
         raise FitError(result)

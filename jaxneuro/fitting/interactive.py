@@ -1,47 +1,108 @@
-"""Run the compiled loop in chunks from Python, for progress bars and Ctrl-C without callbacks."""
+"""Run the compiled loop in chunks from Python, for progress, checkpoints and Ctrl-C."""
 
 import sys
 import time
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxneuro.fitting import loop
-from jaxneuro.fitting.loop import Constants, Problem, Search
+from jaxneuro.fitting.checkpoints import Checkpoint
+from jaxneuro.fitting.lanes import Lanes
+from jaxneuro.fitting.loop import Constants, Search
 from jaxneuro.fitting.result import Fit, Status
-from jaxneuro.numerics.tracing import compiled
+from jaxneuro.numerics.tracing import as_float, compiled, to_device
 
 # Each chunk allocates its working memory afresh, so a long fit takes longer ones.
 _SECONDS_PER_CHUNK = (0.25, 1.5)
 _SECONDS_BEFORE_BAR = 1.0
+_SECONDS_PER_CHECKPOINT = 30.0
+
+
+class Run:
+    """Fits under way. As a context it shows their progress, and Ctrl-C only ends it."""
+
+    def __init__(
+        self, lanes: Lanes, keys: PRNGKeyArray, progress: bool | None, label: str = ""
+    ) -> None:
+        self.lanes = lanes
+        self.search, self.constants = _begin(lanes, keys)
+        self.num_tried, self._chunk, self._seconds = 0, 1, _SECONDS_PER_CHUNK[0]
+        self._bar = _progress_bar(f"{type(lanes.problem.model).__name__}{label}", progress)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, kind: type | None, *details: Any) -> bool:
+        self._bar.close()
+        # Until a state has been evaluated, there is nothing to keep.
+        return kind is KeyboardInterrupt and self.num_tried > 0
+
+    @property
+    def running(self) -> bool:
+        return bool((np.asarray(self.search.status) == Status.RUNNING).any())
+
+    def take_chunk(self, limit: float = np.inf) -> None:
+        """Step for a moment, but try no more than `limit` states in all."""
+        started, target = time.perf_counter(), int(min(self.num_tried + self._chunk, limit))
+        self.search = _run_until(self.lanes, self.constants, self.search, np.array(target))
+        objective = np.fmax.reduce(np.asarray(self.search.objective), axis=None)
+        speed = (target - self.num_tried) / (time.perf_counter() - started)
+        if jax.process_count() > 1:  # All must make the same calls, so all take the slowest's pace.
+            from jax.experimental.multihost_utils import process_allgather
+
+            speed = np.min(process_allgather(np.float32(speed)))
+        self.num_tried = target
+        self._bar.set_postfix_str(f"objective {objective:.7g}", refresh=False)
+        self._bar.update(int(np.asarray(self.search.num_tried).max()) - 1 - self._bar.n)
+        self._chunk = int(np.clip(speed * self._seconds, 1, 32 * self._chunk))
+        self._seconds = min(2 * self._seconds, _SECONDS_PER_CHUNK[1])
+
+    def take_up(self, fit: Fit) -> None:
+        """Count on from an unfinished fit, at whose last state this run began."""
+        self.num_tried = int(fit.num_steps)
+        self.search = self.search._replace(
+            objective=as_float(fit.objective),
+            trace=as_float(np.resize(fit.trace, self.search.trace.shape)),
+            num_tried=to_device(fit.num_steps, np.int32),
+        )
+
+    def result(self) -> Fit:
+        return _finish(self.lanes, self.constants, self.search)
 
 
 def run_interactively(
-    problem: Problem, keys: PRNGKeyArray, progress: bool | None, label: str = ""
+    lanes: Lanes, keys: PRNGKeyArray, progress: bool | None, label: str = ""
 ) -> Fit:
-    """One fit for a single key, or a batch of fits for an array of keys."""
-    search, constants = _begin(problem, keys)
-    num_tried, chunk, seconds = 0, 1, _SECONDS_PER_CHUNK[0]
-    with _progress_bar(f"{type(problem.model).__name__}{label}", progress) as bar:
-        try:
-            while num_tried == 0 or (np.asarray(search.status) == Status.RUNNING).any():
-                started = time.perf_counter()
-                search = _run_until(problem, constants, search, np.array(num_tried + chunk))
-                objective = np.fmax.reduce(np.asarray(search.objective), axis=None)
-                speed = chunk / (time.perf_counter() - started)
-                num_tried = int(np.asarray(search.num_tried).max())
-                bar.set_postfix_str(f"objective {objective:.7g}", refresh=False)
-                bar.update(num_tried - 1 - bar.n)
-                chunk = int(np.clip(speed * seconds, 1, 32 * chunk))
-                seconds = min(2 * seconds, _SECONDS_PER_CHUNK[1])
-        except KeyboardInterrupt:
-            if num_tried == 0:  # No state has been evaluated, so there is nothing to keep.
-                raise
-    return _finish(problem, constants, search)
+    with Run(lanes, keys, progress, label) as run:
+        while run.running:
+            run.take_chunk()
+    return run.result()
+
+
+def run_with_checkpoint(
+    problem: loop.Problem, key: PRNGKeyArray, progress: bool | None, checkpoint: Checkpoint
+) -> Fit:
+    saved = checkpoint.read()
+    if saved is not None:
+        unfinished = saved.status == Status.INTERRUPTED or saved.status == Status.MAX_STEPS
+        if not unfinished or saved.num_steps >= problem.max_steps:
+            return saved
+        problem = replace(problem, init=saved.params, checkpoint=saved.checkpoint)
+    written = -np.inf  # The first write comes at once, to show that it can be made.
+    with Run(Lanes(problem), key, progress) as run:
+        if saved is not None:
+            run.take_up(saved)
+        while run.running:
+            run.take_chunk()
+            if time.monotonic() - written > _SECONDS_PER_CHECKPOINT:
+                checkpoint.write(run.result())
+                written = time.monotonic()
+    checkpoint.write(result := run.result())
+    return result
 
 
 def _progress_bar(label: str, progress: bool | None) -> Any:
@@ -58,21 +119,20 @@ def _progress_bar(label: str, progress: bool | None) -> Any:
 
 
 @compiled
-def _begin(problem: Problem, keys: PRNGKeyArray) -> tuple[Search, Constants]:
-    if keys.ndim == 0:
-        return loop.begin(problem, keys)
-    return eqx.filter_vmap(lambda key: loop.begin(problem, key), out_axes=(0, None))(keys)
+def _begin(lanes: Lanes, keys: PRNGKeyArray) -> tuple[Search, Constants]:
+    if lanes.layout is None:
+        return loop.begin(lanes.problem, keys)
+    searches = lanes.map(lambda problem, key: loop.begin(problem, key)[0], keys)
+    return searches, loop.begin(lanes.problem, keys[0])[1]
 
 
 @compiled
-def _run_until(problem: Problem, constants: Constants, search: Search, num_tried: Any) -> Search:
-    return _each(lambda one: loop.run_until(problem, constants, one, num_tried), search)
+def _run_until(lanes: Lanes, constants: Constants, search: Search, num_tried: Any) -> Search:
+    return lanes.map(
+        lambda problem, one: loop.run_until(problem, constants, one, num_tried), search
+    )
 
 
 @compiled
-def _finish(problem: Problem, constants: Constants, search: Search) -> Fit:
-    return _each(lambda one: loop.finish(problem, constants, one), search)
-
-
-def _each(function: Callable[[Search], Any], search: Search) -> Any:
-    return jax.vmap(function)(search) if search.status.ndim else function(search)
+def _finish(lanes: Lanes, constants: Constants, search: Search) -> Fit:
+    return lanes.map(lambda problem, one: loop.finish(problem, constants, one), search)

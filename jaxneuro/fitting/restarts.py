@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.fitting.driver import as_key, is_transformed, pose
 from jaxneuro.fitting.gradients import differentiable_fit
 from jaxneuro.fitting.interactive import run_interactively
-from jaxneuro.fitting.loop import Problem
+from jaxneuro.fitting.lanes import Lanes, layout_of
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, Status
+from jaxneuro.fitting.sharding import Devices
 from jaxneuro.models.protocol import Model, check_size
 from jaxneuro.numerics.tracing import compiled
 
@@ -26,6 +27,7 @@ def fit_restarts(
     key: PRNGKeyArray | None = None,
     num_restarts: int,
     batch_size: int | None = None,
+    devices: Devices | None = None,
     max_steps: int | None = None,
     tol: float | None = None,
     unroll: bool = False,
@@ -38,34 +40,36 @@ def fit_restarts(
     Ctrl-C, the result holds only the restarts that had begun.
 
     Args:
-        batch_size: How many restarts run side by side. By default, as many as fit in half of an
-            accelerator's memory. On a CPU, where a batch gains nothing and waits for its slowest
-            member, they run one at a time. Other arguments are those of `jn.fit`.
+        batch_size: How many restarts run side by side on each device. By default, as many as fit
+            in half of an accelerator's memory, and on a CPU one.
+        devices: A mesh or a list, such as `jax.devices()`, to spread the restarts over. Their
+            number need not divide evenly. Other arguments are those of `jn.fit`.
     """
     check_size("num_restarts", num_restarts)
     problem = pose(model, data, None, max_steps, tol, accelerate, unroll)
     keys = jax.random.split(as_key(key), num_restarts)
-    batch_size = _default_batch_size(problem) if batch_size is None else batch_size
-    check_size("batch_size", batch_size)
-    num_batches = -(-num_restarts // batch_size)
-    # Equal batches share one compilation. The last repeats a few keys if it must.
-    batches = np.resize(np.arange(num_restarts), (num_batches, -(-num_restarts // num_batches)))
-    batches = batches[:, 0] if batch_size == 1 else batches
+    layout = layout_of(problem, batch_size, devices)
     if is_transformed(problem, keys):
-        return _map_batches(problem, keys[batches], num_restarts, unroll)
+        return _differentiable_fits(Lanes(problem, layout), keys, unroll)
 
+    batches = layout.batches(num_restarts)
+    singly = batches[0].size == 1 and devices is None  # These share the programs of `jn.fit`.
+    lanes = Lanes(problem, None if singly else layout)
     fits = []
     for index, batch in enumerate(batches):
         try:
-            label = f" {index + 1}/{num_batches}"
-            fits.append(jax.device_get(run_interactively(problem, keys[batch], progress, label)))
+            chosen, label = (
+                keys[batch.item() if singly else batch.ravel()],
+                f" {index + 1}/{len(batches)}",
+            )
+            fits.append(jax.device_get(run_interactively(lanes, chosen, progress, label)))
         except KeyboardInterrupt:
             if not fits:
                 raise
             fits[-1] = _marked_interrupted(fits[-1])
         if (fits[-1].status == Status.INTERRUPTED).any():
             break
-    join: Any = np.stack if batch_size == 1 else np.concatenate
+    join: Any = np.stack if singly else np.concatenate
     result = jax.tree.map(lambda *leaves: jax.device_put(join(leaves)[:num_restarts]), *fits)
     _warn_unless_converged(result)
     return result
@@ -76,29 +80,21 @@ def best(fits: Fit) -> Fit:
     """The restart with the highest objective among those that did not fail, if any did not."""
     if fits.objective.ndim != 1:
         raise ValueError(f"fits needs one axis of restarts, but has shape {fits.objective.shape}.")
-    usable = (~fits.failed | fits.failed.all()) & jnp.isfinite(fits.objective)
-    # Restarts at one optimum tie to rounding, and then one that converged should win.
-    rounding = 4 * jnp.finfo(fits.objective.dtype).eps * jnp.abs(fits.objective)
-    merit = fits.objective + jnp.where(fits.converged, rounding, 0)
-    winner = jnp.where(usable, merit, -jnp.inf).argmax()
+    winner = merits(fits).argmax()
     return jax.tree.map(lambda leaf: leaf[winner], fits)
 
 
+def merits(fits: Fit) -> Float[Array, " restart"]:
+    """The objectives by which to rank fits: −∞ for one that failed, unless all did."""
+    usable = (~fits.failed | fits.failed.all()) & jnp.isfinite(fits.objective)
+    # Restarts at one optimum tie to rounding, and then one that converged should win.
+    rounding = 4 * jnp.finfo(fits.objective.dtype).eps * jnp.abs(fits.objective)
+    return jnp.where(usable, fits.objective + jnp.where(fits.converged, rounding, 0), -jnp.inf)
+
+
 @compiled
-def _map_batches(problem: Problem, keys: PRNGKeyArray, num_restarts: int, unroll: bool) -> Fit:
-    def run(key: PRNGKeyArray) -> Fit:
-        return jax.vmap(run)(key) if key.ndim else differentiable_fit(problem, key, unroll)
-
-    fits = jax.lax.map(run, keys)
-    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, keys.ndim)[:num_restarts], fits)
-
-
-def _default_batch_size(problem: Problem) -> int:
-    device = jax.local_devices()[0]
-    if device.platform == "cpu":
-        return 1
-    budget = (device.memory_stats() or {}).get("bytes_limit", 2**32) // 2
-    return max(1, budget // problem.model.restart_bytes(problem.data))
+def _differentiable_fits(lanes: Lanes, keys: PRNGKeyArray, unroll: bool) -> Fit:
+    return lanes.map(lambda problem, key: differentiable_fit(problem, key, unroll), keys)
 
 
 def _marked_interrupted(fit: Fit) -> Fit:

@@ -33,7 +33,8 @@ class State(eqx.Module):
 
     Attributes:
         params: The parameters.
-        posterior: An approximate posterior that each step refines. It is part of the fixed point.
+        posterior: An approximate posterior, or an average, that each step refines. It is part of
+            the fixed point.
         optimizer: History that only speeds the search, such as curvature or momentum.
         cache: Statistics of the data, which no step changes.
     """
@@ -76,6 +77,8 @@ class Model(eqx.Module):
     """Whether `advance` is differentiable. If not, `unroll=True` repeats `step` instead."""
     keeps_checkpoint: ClassVar[bool] = False
     """Whether a `Fit` holds the last state with its optimiser, from which to continue exactly."""
+    search_ranges: ClassVar[dict[str, tuple[float, float]]] = {}
+    """The hyperparameters that `jn.fit_population` varies, and between which values."""
 
     def __hash__(self) -> int:
         # `jax.jit(model.step)` hashes the model, and array leaves have no hash.
@@ -170,6 +173,10 @@ class Model(eqx.Module):
     def remarks(self, diagnostics: dict[str, Array]) -> list[str]:
         """What in the diagnostics a user must know. An eager fit gives each as a warning."""
         return []
+
+    def validation_score(self, state: State, data: Trials) -> Float[Array, ""]:
+        """By what a population ranks its members, on data that training leaves out."""
+        raise NotImplementedError(f"{type(self).__name__} does not define validation_score.")
 
     def restart_bytes(self, data: Trials) -> int:
         """Roughly the memory that each of many simultaneous fits needs."""

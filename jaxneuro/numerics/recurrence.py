@@ -32,7 +32,7 @@ def dot(values: Float[Array, "*batch in"], weights: Float[Array, "in out"]) -> A
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def recur(step: Step, reverse: bool, weights: Weights, carry: Any, inputs: Any) -> tuple[Any, Any]:
-    """`lax.scan` of `step(times, carry, inputs)`, which calls `times(name, values)` once a weight."""
+    """`lax.scan` of `step(times, carry, inputs)`, which uses each weight once, by `times`."""
     times = lambda name, values: dot(values, weights[name])  # noqa: E731
     return jax.lax.scan(partial(step, times), carry, inputs, reverse=reverse, unroll=_unroll())
 
@@ -50,9 +50,7 @@ def _forward(step: Step, reverse: bool, weights: Weights, carry: Any, inputs: An
 
     def run(carry: Any, inputs: Any, taps: Weights) -> tuple:
         policy = jax.checkpoint_policies.save_only_these_names(_STORED)
-        body = jax.checkpoint(
-            tapped, prevent_cse=False, policy=policy
-        )
+        body = jax.checkpoint(tapped, prevent_cse=False, policy=policy)
         carry, (outputs, factors) = jax.lax.scan(
             body, carry, (inputs, taps), reverse=reverse, unroll=_unroll()
         )

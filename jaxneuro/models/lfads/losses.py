@@ -1,4 +1,4 @@
-"""What LFADS is trained on, and what it is judged by. Both score only what the encoder never saw."""
+"""What LFADS is trained on, and what it is judged by. Both score only what was hidden."""
 
 import itertools
 import math

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.lfads import training
 from jaxneuro.models.lfads.inference import LFADSPosterior, posterior_of
+from jaxneuro.models.lfads.losses import held_out_log_likelihood
 from jaxneuro.models.lfads.network import Sizes, new_network
 from jaxneuro.models.lfads.params import LFADSLatents, LFADSParams, scales_of
 from jaxneuro.models.lfads.windows import Batch, tiling_of, windows_of
@@ -56,7 +57,8 @@ class LFADS(Model):
             150 bins stay whole, and longer ones get windows of 50.
         batch_size: By default, about 2,240 bins' worth, and from 16 to 64 trials or windows.
         num_samples: The posterior samples that `infer` and `predict` average.
-        optimizer: Any optax optimiser, in place of Adam with `learning_rate` and cosine decay.
+        optimizer: Any optax optimiser, in place of AdamW with `learning_rate`, `weight_decay` and a
+            cosine schedule.
         num_steps: The length of the schedule, in gradient steps.
         ramp: The fraction of the schedule over which the penalties rise from zero.
         patience: After the ramp, stop if validation has not improved for this fraction of it.
@@ -76,35 +78,43 @@ class LFADS(Model):
     batch_size: int | None = _size(None)
     num_samples: int = _size(16)
     optimizer: Any = _size(None)
-    num_steps: Float[Array, ""] = _number(4000)
+    num_steps: int = _size(4000)
     learning_rate: Float[Array, ""] = _number(6e-3)
+    weight_decay: Float[Array, ""] = _number(0.2)
     ramp: Float[Array, ""] = _number(0.15)
     patience: Float[Array, ""] = _number(0.3)
     initial_kl_weight: Float[Array, ""] = _number(0.4)
     input_kl_weight: Float[Array, ""] = _number(0.6)
     l2_weight: Float[Array, ""] = _number(1e-5)
-    dropout: Float[Array, ""] = _number(0.2)
+    dropout: Float[Array, ""] = _number(0.1)
     coordinated_dropout: Float[Array, ""] = _number(0.3)
     neuron_dropout: Float[Array, ""] = _number(0.25)
 
-    default_max_steps: ClassVar[int] = 100_000
     keeps_checkpoint: ClassVar[bool] = True
+    search_ranges: ClassVar = {
+        "learning_rate": (2e-3, 2e-2),
+        "initial_kl_weight": (0.1, 1.5),
+        "input_kl_weight": (0.1, 1.5),
+        "l2_weight": (1e-6, 1e-3),
+        "weight_decay": (0.02, 1.0),
+        "dropout": (0.02, 0.4),
+        "coordinated_dropout": (0.1, 0.5),
+    }
+
+    @property
+    def default_max_steps(self) -> int:  # type: ignore[override]
+        return self.num_steps
 
     def __check_init__(self) -> None:
-        for name in (
-            "num_factors",
-            "encoder_size",
-            "controller_size",
-            "generator_size",
-            "num_samples",
-        ):
+        sizes = "encoder_size", "controller_size", "generator_size"
+        for name in ("num_factors", *sizes, "num_samples", "num_steps"):
             check_size(name, getattr(self, name))
         for name, unset in (("num_inferred_inputs", 0), ("window", None), ("batch_size", None)):
             if getattr(self, name) != unset:
                 check_size(name, getattr(self, name))
-        for name in ("num_steps", "learning_rate", "ramp", "patience"):
+        for name in ("learning_rate", "ramp", "patience"):
             check_at_least(name, getattr(self, name), 0, strictly=True)
-        for name in ("initial_kl_weight", "input_kl_weight", "l2_weight"):
+        for name in ("initial_kl_weight", "input_kl_weight", "l2_weight", "weight_decay"):
             check_at_least(name, getattr(self, name), 0)
         for name, most in (
             ("dropout", 0.99),
@@ -242,6 +252,13 @@ class LFADS(Model):
     def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:
         raise TypeError("LFADS has no fixed point. To differentiate its fit, pass unroll=True.")
 
+    def finalize(self, state: State, data: Trials) -> LFADSParams:
+        return replace(state.params, network=state.posterior)
+
+    def validation_score(self, state: State, data: Trials) -> Float[Array, ""]:
+        batch = state.cache.validation_batch(data, state.params.window)
+        return held_out_log_likelihood(self.finalize(state, data), batch)
+
     def diagnose(self, state: State, data: Trials) -> dict[str, Array]:
         return {"num_skipped": state.optimizer.num_skipped, "best_step": state.optimizer.best_step}
 
@@ -262,7 +279,7 @@ class LFADS(Model):
 
     def _state(self, params: LFADSParams, data: Trials, key: PRNGKeyArray) -> State:
         trainer = training.new_trainer(self, params.network, data, key)
-        return State(params, optimizer=trainer, cache=tiling_of(data, params.window))
+        return State(params, params.network, trainer, tiling_of(data, params.window))
 
 
 def _whole(data: Trials) -> Batch:

@@ -155,6 +155,10 @@ class Network(eqx.Module):
         return Gaussian(self.initial_mean[None], jnp.array(INITIAL_VARIANCE))
 
     @property
+    def decoding_cells(self) -> list[GRU]:
+        return [self.generator] + ([] if self.controller is None else [self.controller.cell])
+
+    @property
     def num_inferred(self) -> int:
         return 0 if self.controller is None else len(self.controller.injection)
 

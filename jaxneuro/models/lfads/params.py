@@ -74,7 +74,7 @@ class LFADSParams(Params):
     def features(
         self, batch: Batch, visible: Array | bool = True
     ) -> Float[Array, "time batch feature"]:
-        """What the encoder reads. Hidden entries stand at their mean, and the rest make up for it."""
+        """What the encoder reads. Hidden entries stand at their mean, and the rest grow."""
         gains = self.scales.gains[None, None]
         deviations = (batch.counts - batch.exposure * self.scales.mean_counts[None, None]) * gains
         deviations /= jnp.sqrt(1 + (deviations / _OUTLIER) ** 2)

@@ -1,6 +1,10 @@
-"""Gradient steps for LFADS, and the validation that chooses among them."""
+"""Gradient steps for LFADS, and the validation that chooses among them.
+
+A state's `posterior` is a running average of the weights. That is what is judged and returned.
+"""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -9,9 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.lfads.losses import Corruption, held_out_log_likelihood, training_terms
+from jaxneuro.models.lfads.losses import Corruption, training_terms
 from jaxneuro.models.lfads.network import Network
-from jaxneuro.models.lfads.params import LFADSParams
 from jaxneuro.models.protocol import Info, State
 from jaxneuro.numerics.moments import fingerprints
 from jaxneuro.numerics.tracing import in_any_lane, select
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 
 _WARMUP_STEPS = 30
 _LONGEST_GAP = 50
+_AVERAGED_STEPS = 200
 _BINS_PER_BATCH = 2240
 _LARGEST_GRADIENT = 1.0  # Of the loss per bin.
 
@@ -68,69 +72,59 @@ def gradient_step(model: "LFADS", state: State, data: Trials) -> tuple[State, Fl
     size = model.batch_size or min(max(_BINS_PER_BATCH // params.window, 16), 64)
     batch = tiling.training_batch(data, params.window, size, trainer.step, order_key)
     chances = Corruption(model.dropout, model.coordinated_dropout, model.neuron_dropout)
-    progress = jnp.minimum(trainer.step / model.num_steps, 1)
-    ramp = jnp.minimum(progress / model.ramp, 1)
+    noise_key = jax.random.fold_in(noise_key, trainer.step)
+    ramp = jnp.minimum(trainer.step / (model.ramp * model.num_steps), 1)
 
     def loss(network: Network) -> tuple[Array, Array]:
-        terms = training_terms(
-            replace(params, network=network),
-            batch,
-            chances,
-            jax.random.fold_in(noise_key, trainer.step),
-        )
-        divergences = terms.initial_divergence + terms.input_divergence
-        penalty = (
-            model.initial_kl_weight * terms.initial_divergence
-            + model.input_kl_weight * terms.input_divergence
-        )
-        cells = [network.generator] + (
-            [] if network.controller is None else [network.controller.cell]
-        )
-        l2 = model.l2_weight * sum((cell.recurrent**2).sum() for cell in cells) / 2
-        per_bin = (ramp * penalty - terms.likelihood) / batch.in_trial.size + ramp * l2
-        return per_bin, (
-            terms.likelihood + terms.baseline - divergences
-        ) * tiling.trains.sum() / size
+        terms = training_terms(replace(params, network=network), batch, chances, noise_key)
+        of_initial, of_inputs = terms.initial_divergence, terms.input_divergence
+        penalty = model.initial_kl_weight * of_initial + model.input_kl_weight * of_inputs
+        l2 = model.l2_weight * sum((cell.recurrent**2).sum() for cell in network.decoding_cells) / 2
+        elbo = terms.likelihood + terms.baseline - of_initial - of_inputs
+        return (ramp * penalty - terms.likelihood) / batch.in_trial.size + ramp * l2, elbo
 
     (value, elbo), gradient = jax.value_and_grad(loss, has_aux=True)(params.network)
+    network, trainer = _updated(model, params.network, trainer, value, gradient, loss)
+    # The steps jitter by several percent in rate, and their running average does not.
+    weight = jnp.maximum(10 / (trainer.step + 9), 1 / _AVERAGED_STEPS)
+    average = jax.tree.map(lambda old, new: old + weight * (new - old), state.posterior, network)
+    following = State(replace(params, network=network), average, trainer, tiling)
+    return following, elbo * tiling.trains.sum() / size
+
+
+def _updated(
+    model: "LFADS", network: Network, trainer: Trainer, value: Array, gradient: Network, loss: Any
+) -> tuple[Network, Trainer]:
+    """One clipped step of the optimiser, unless it is not finite."""
     norm = jnp.sqrt(sum((leaf**2).sum() for leaf in jax.tree.leaves(gradient)))
     gradient = jax.tree.map(lambda leaf: leaf / jnp.maximum(norm / _LARGEST_GRADIENT, 1), gradient)
-
     optimizer = _optimizer(model)
-    before = jax.tree.structure(jax.eval_shape(optimizer.init, params.network)).unflatten(
-        trainer.moments
-    )
-    updates, after = optimizer.update(
-        gradient,
-        before,
-        params.network,
-        value=value,
-        grad=gradient,
-        value_fn=lambda network: loss(network)[0],
-    )
+    before = jax.tree.structure(jax.eval_shape(optimizer.init, network)).unflatten(trainer.moments)
+    for_line_searches = {"value": value, "grad": gradient, "value_fn": lambda n: loss(n)[0]}
+    updates, after = optimizer.update(gradient, before, network, **for_line_searches)
     if model.optimizer is None:
         warmup = jnp.minimum((trainer.step + 1) / _WARMUP_STEPS, 1)
-        rate = model.learning_rate * warmup * jnp.cos(jnp.pi / 2 * progress) ** 2
-        updates = jax.tree.map(lambda update: -rate * update, updates)
-    proposed = eqx.apply_updates(params.network, updates), tuple(jax.tree.leaves(after))
+        decay = jnp.cos(jnp.pi / 2 * jnp.minimum(trainer.step / model.num_steps, 1)) ** 2
+        rate = model.learning_rate * warmup * decay
+
+        def decayed(update: Array, weights: Array) -> Array:
+            return -rate * (update + model.weight_decay * weights * (weights.ndim == 2))
+
+        updates = jax.tree.map(decayed, updates, network)
+    proposed = eqx.apply_updates(network, updates), tuple(jax.tree.leaves(after))
     finite = jnp.isfinite(value + norm + sum(leaf.sum() for leaf in jax.tree.leaves(updates)))
-    network, moments = select(finite, proposed, (params.network, trainer.moments))
-    trainer = replace(
-        trainer, moments=moments, step=trainer.step + 1, num_skipped=trainer.num_skipped + ~finite
-    )
-    return State(replace(params, network=network), optimizer=trainer, cache=tiling), elbo
+    network, moments = select(finite, proposed, (network, trainer.moments))
+    skipped = trainer.num_skipped + ~finite
+    return network, replace(trainer, moments=moments, step=trainer.step + 1, num_skipped=skipped)
 
 
 def validated(model: "LFADS", state: State, data: Trials) -> tuple[State, Info]:
     """Judge these weights if they are due: every step at first, then less and less often."""
-    trainer, params = state.optimizer, state.params
+    trainer = state.optimizer
     last = trainer.step >= model.num_steps
     due = (trainer.step >= trainer.due) | last
-
-    def objective() -> Array:
-        return held_out_log_likelihood(params, state.cache.validation_batch(data, params.window))
-
-    value = jax.lax.cond(in_any_lane(due), objective, lambda: trainer.best)
+    score = partial(model.validation_score, state, data)
+    value = jax.lax.cond(in_any_lane(due), score, lambda: trainer.best)
     improved = due & (value > trainer.best)
     best, best_step = select(improved, (value, trainer.step), (trainer.best, trainer.best_step))
     following = jnp.where(

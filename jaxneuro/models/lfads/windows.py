@@ -47,8 +47,8 @@ class Tiling(NamedTuple):
 
     Attributes:
         trains: By trial and tile. A lone tile has to serve both for training and for validation.
-        validation: Flat positions of tiles.
         withheld: The tiles that training never sees.
+        validation: Flat positions of tiles, and −1 in spare places.
     """
 
     trains: Bool[Array, "trial tile"]
@@ -57,17 +57,18 @@ class Tiling(NamedTuple):
 
     def validation_batch(self, data: Trials, length: int) -> Batch:
         trials, tiles = jnp.divmod(self.validation, self.trains.shape[1])
-        return windows_of(data, trials, tiles * length, length)
+        starts = jnp.where(self.validation < 0, data.num_bins, tiles * length)
+        return windows_of(data, trials, starts, length)
 
     def training_batch(
         self, data: Trials, length: int, size: int, step: Array, key: PRNGKeyArray
     ) -> Batch:
-        """Tiles in an order that is shuffled for each epoch, and shifted at random in long trials."""
+        """Tiles, shuffled for each epoch and, in long trials, shifted at random."""
         trains = self.trains.ravel()
         per_epoch = jnp.maximum(trains.sum() // size, 1)
-        draws = jax.random.uniform(
-            jax.random.fold_in(key, step // per_epoch), (2, len(trains)), jnp.float32
-        )
+        epoch_key = jax.random.fold_in(key, step // per_epoch)
+        # Drawn by rank, so that adding empty trials changes nothing.
+        draws = jax.random.uniform(epoch_key, (len(trains), 2), jnp.float32)[trains.cumsum() - 1].T
         order = jnp.argsort(jnp.where(trains, draws[0], 2))
         chosen = order[(step % per_epoch * size + jnp.arange(size)) % trains.sum()]
         trials, tiles = jnp.divmod(chosen, self.trains.shape[1])
@@ -87,14 +88,15 @@ def tiling_of(data: Trials, length: int) -> Tiling:
     number = int(
         np.clip(filled.size // _VALIDATE_EVERY, 1, max(_MOST_VALIDATION_BINS // length, 1))
     )
-    # Where most tiles are empty, a few serve several times over, so that the others can train.
     distinct = jnp.clip(filled.sum() // _VALIDATE_EVERY, 1, number)
     ranks = (jnp.arange(number) % distinct + 1) * filled.sum() // distinct
     validation = jnp.searchsorted(filled.ravel().cumsum(), ranks, method="compare_all")
     withheld = (
         jnp.zeros(filled.size, bool).at[validation].set(filled.sum() > 1).reshape(filled.shape)
     )
-    return Tiling(filled & ~withheld, withheld, validation)
+    return Tiling(
+        filled & ~withheld, withheld, jnp.where(jnp.arange(number) < distinct, validation, -1)
+    )
 
 
 def overlapping_starts(num_bins: int, length: int) -> Int[np.ndarray, " window"]:

@@ -1,0 +1,75 @@
+"""Checks that need a process of their own. `test_devices.py` runs this file.
+
+on_devices.py CHECK               on three simulated devices
+on_devices.py CHECK PORT RANK     as one of two processes, with one device each
+"""
+
+# ruff: noqa: E402
+
+import sys
+import warnings
+
+import jax
+
+if sys.argv[2:]:
+    address = f"127.0.0.1:{sys.argv[2]}"
+    jax.distributed.initialize(address, 2, int(sys.argv[3]), coordinator_bind_address=address)
+else:
+    jax.config.update("jax_num_cpu_devices", 3)
+jax.config.update("jax_disable_most_optimizations", True)
+
+import numpy as np
+from cases import CASES, assert_close, assert_same_fit, awkward
+
+import jaxneuro as jn
+
+BY_NAME = {case.name: case for case in CASES}
+DEVICES = jax.devices()
+warnings.simplefilter("error", jn.ConvergenceWarning)
+
+
+def restarts():
+    case = BY_NAME["mixture-em"]
+    data = awkward(case).trials()
+    alone = jn.fit_restarts(case.model, data, num_restarts=7, tol=1e-3)
+    assert len(set(np.asarray(alone.trace[:, 0]))) > 3, "the restarts must differ"
+    mesh = jax.make_mesh((len(DEVICES),), ("mine",))
+    spread = jn.fit_restarts(case.model, data, num_restarts=7, tol=1e-3, devices=mesh, batch_size=2)
+    assert_close(spread, alone, rtol=1e-4)
+
+
+def gradient():
+    case = BY_NAME["mixture-em"]
+    data = awkward(case).trials()
+
+    def rate(concentration, devices):
+        fits = jn.fit_restarts(case.build(concentration), data, num_restarts=5, devices=devices)
+        return jn.best(fits).params.rates[0, 0]
+
+    slopes = [jax.value_and_grad(rate)(2.0, devices) for devices in (DEVICES, None)]
+    assert abs(slopes[0][1]) > 1e-3
+    assert_close(*slopes, rtol=1e-3)
+
+
+def population():
+    case = BY_NAME["lfads"].briefly
+    data = awkward(case).trials()
+    spread, alone = (
+        jn.fit_population(case.model, data, size=5, num_rounds=2, devices=devices)
+        for devices in (DEVICES, None)
+    )
+    assert (np.asarray(alone.parents[1]) != np.arange(5)).any()
+    assert_close(spread, alone, rtol=1e-3, atol=1e-4)
+
+
+def trials(name):
+    case = BY_NAME[name].briefly
+    data = awkward(case).trials()[:-1] if len(DEVICES) == 2 else awkward(case).trials()
+    sharded = jn.shard(data)
+    assert len(sharded) > len(data)
+    assert sharded.counts.addressable_shards[0].data.shape[0] == len(sharded) // len(DEVICES)
+    assert_same_fit(jn.fit(case.model, sharded), jn.fit(case.model, data))
+
+
+for check in sys.argv[1].split(","):
+    trials(check) if check in BY_NAME else globals()[check]()
