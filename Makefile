@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test test-slow lint
 
 demo: $(VENV)/installed
-	$(BIN)/jaxneuro compare $(FILE) --out results
+	$(BIN)/jaxneuro compare $(FILE) $(OPTIONS) --out results
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"

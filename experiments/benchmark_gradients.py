@@ -1,4 +1,4 @@
-"""What an implicit gradient costs, in fits, and how its memory depends on the steps."""
+"""What an implicit gradient adds to its fit, and how its memory depends on the steps."""
 
 import sys
 from functools import partial
@@ -37,18 +37,17 @@ def measured(function, *arguments):
 if __name__ == "__main__":
     train, test = maze.split()
     arguments = jnp.array(1.0), train.counts, test
-    print(f"| | Fit | With its gradient | Ratio | Memory | With 100× the steps |\n{'|---' * 6}|")
+    print(f"| | Fit | Gradient | In fits | Memory | With 100× the steps |\n{'|---' * 6}|")
     for name in sys.argv[1:] or MODELS:
         fitted, _, _ = measured(partial(score, MODELS[name], 1000), *arguments)
         short, long = (
-            jax.value_and_grad(partial(score, MODELS[name], steps), (0, 1))
-            for steps in (1000, 100_000)
+            jax.grad(partial(score, MODELS[name], steps), (0, 1)) for steps in (1000, 100_000)
         )
-        seconds, memory, result = measured(short, *arguments)
-        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result)), name
+        both, memory, result = measured(short, *arguments)
+        assert all(np.isfinite(leaf).all() for leaf in result), name
         more = jax.jit(long).lower(*arguments).compile().memory_analysis().temp_size_in_bytes / 1e6
         print(
-            f"| {name} | {fitted:.2f} s | {seconds:.2f} s | {seconds / fitted:.1f}× "
+            f"| {name} | {fitted:.2f} s | {both - fitted:.2f} s | {both / fitted - 1:.1f} "
             f"| {memory:.0f} MB | {more:.0f} MB |",
             flush=True,
         )

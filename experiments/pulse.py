@@ -2,7 +2,8 @@
 
 Two latents rotate and decay from a random start. Once in each trial, at a random bin, they are
 kicked in a fixed direction. The estimate of that bin is where the inferred input is furthest from
-its median over trials. Chance is the same estimate from another trial.
+its median over trials, after the first three bins, in which it only refines the start.
+Chance is the same estimate from another trial.
 """
 
 import sys
@@ -29,6 +30,7 @@ train, test = jn.split(data, test_fraction=0.2)
 model = jn.LFADS(num_inferred_inputs=1)
 inputs = np.asarray(model.infer(jn.fit(model, train).params, test).inferred_inputs)[..., 0]
 departures, pulses = abs(inputs - np.median(inputs, 0)), test.trial_info["pulse"]
+departures[:, :3] = 0
 for name, found in {
     "LFADS": departures.argmax(1),
     "Chance": np.roll(departures.argmax(1), 1),

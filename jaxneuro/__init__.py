@@ -1,11 +1,16 @@
 """Fast, differentiable probabilistic models of neural spike trains."""
 
+import importlib
+from typing import Any
+
 from jaxneuro.data import datasets
 from jaxneuro.data.arrays import trials
 from jaxneuro.data.bases import Basis, BSpline, Cyclic, RaisedCosine
 from jaxneuro.data.curves import Curve
 from jaxneuro.data.design import Design, design
 from jaxneuro.data.readers import read_spikes
+from jaxneuro.data.readers.counts import read_counts
+from jaxneuro.data.resampling import resample
 from jaxneuro.data.spikes import Spikes
 from jaxneuro.data.terms import Covariate, Events, Filter, Tuning
 from jaxneuro.data.trains import spikes
@@ -13,6 +18,7 @@ from jaxneuro.data.trials import Trials
 from jaxneuro.data.triggered import spike_triggered_average
 from jaxneuro.evaluation.comparison import Comparison, compare
 from jaxneuro.evaluation.cross_validation import CrossValidation, cross_validate
+from jaxneuro.evaluation.decoding import Decoding, decode
 from jaxneuro.evaluation.designs import split_design
 from jaxneuro.evaluation.goodness import TimeRescaling, deviance_explained, time_rescaling
 from jaxneuro.evaluation.held_out import co_smoothing
@@ -54,6 +60,7 @@ __all__ = [
     "CrossValidation",
     "Curve",
     "Cyclic",
+    "Decoding",
     "Design",
     "Ensemble",
     "Events",
@@ -94,6 +101,7 @@ __all__ = [
     "compare",
     "cross_validate",
     "datasets",
+    "decode",
     "design",
     "deviance_explained",
     "fit",
@@ -101,7 +109,9 @@ __all__ = [
     "fit_restarts",
     "folds",
     "load",
+    "read_counts",
     "read_spikes",
+    "resample",
     "save",
     "saved_unit_ids",
     "shard",
@@ -112,3 +122,10 @@ __all__ = [
     "time_rescaling",
     "trials",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`jn.plot` waits for its first use, since matplotlib is slow to import."""
+    if name == "plot":
+        return importlib.import_module("jaxneuro.plot")
+    raise AttributeError(f"module 'jaxneuro' has no attribute {name!r}")

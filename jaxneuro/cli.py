@@ -1,6 +1,7 @@
 """The `jaxneuro` command."""
 
 import argparse
+import contextlib
 import math
 import os
 import sys
@@ -12,10 +13,32 @@ from typing import Any, NoReturn
 import numpy as np
 
 import jaxneuro as jn
-from jaxneuro.data.checks import checked_bin_width
+from jaxneuro.data.checks import checked_bin_width, listed
+from jaxneuro.data.readers.matlab import BinnedCountsError
+from jaxneuro.data.readers.phy import FILES
 from jaxneuro.evaluation.candidates import CANDIDATES, choose_candidates
 
 FAILED, BAD_ARGUMENT, INTERRUPTED = 1, 2, 130
+DEFAULT_BIN_WIDTH = 0.02
+_FILE_OPTIONS: dict[str, dict[str, Any]] = {
+    "table": {"metavar": "NAME", "help": "NWB: an interval table to take as the trials"},
+    "time_unit": {"metavar": "UNIT", "help": "tables and MATLAB: s, ms, us, ns or min"},
+    "sample_rate": {"metavar": "HZ", "type": float, "help": "for times that are sample numbers"},
+    "groups": {"metavar": "LABEL", "nargs": "+", "help": "Phy: which to keep (default: not noise)"},
+    "time_column": {"metavar": "NAME", "help": "tables: a name or a position from 0"},
+    "unit_column": {"metavar": "NAME", "nargs": "+", "help": "tables: the same, or none"},
+    "wide": {"action": "store_true", "default": None, "help": "tables: a column for each unit"},
+    "trial_window": {
+        "metavar": "SECONDS",
+        "nargs": 2,
+        "type": float,
+        "help": "tables: each trial's start and stop",
+    },
+    "decimal": {"choices": [".", ","], "metavar": "MARK", "help": "tables: a point or a comma"},
+    "variable": {"metavar": "NAME", "help": "MATLAB and .npz: which one holds the spikes"},
+    "unit_variable": {"metavar": "NAME", "help": "MATLAB: each spike's unit, or none"},
+    "axes": {"metavar": "ORDER", "help": "counts: such as trial,time,neuron"},
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +49,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return _compare(arguments)
         except (OSError, ValueError, ImportError, MemoryError) as error:
-            _report("error", error)
+            flags = [_flag(name) for name in _FILE_OPTIONS if f"{name}=" in str(error)]
+            _report(
+                "error", f"{error} On the command line: {', '.join(flags)}." if flags else error
+            )
             return FAILED
         except KeyboardInterrupt:
             _report("error", "Interrupted.")
@@ -36,15 +62,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _compare(arguments: argparse.Namespace) -> int:
     models = arguments.models and " ".join(arguments.models).replace(",", " ").split()
     choose_candidates(models)  # A misspelt name should not wait for a long read.
+    given = {name: getattr(arguments, name) for name in _FILE_OPTIONS}
+    options = {name: value for name, value in given.items() if value is not None}
     if arguments.file is None:
-        if arguments.table is not None:
-            raise ValueError("--table names a table of FILE, but no FILE was given.")
-        source = "Simulated population"
-        data = jn.datasets.simulated_population(bin_width=arguments.bin_width).data
+        for name in options:
+            raise ValueError(f"{_flag(name)} applies to FILE, but no FILE was given.")
+        source, width = "Simulated population", arguments.bin_width or DEFAULT_BIN_WIDTH
+        data = jn.datasets.simulated_population(bin_width=width).data
         print("No file given, so this is a simulated population.")
     else:
         source = arguments.file.absolute().name
-        data = jn.read_spikes(arguments.file).bin(arguments.bin_width, table=arguments.table)
+        data = _read(arguments.file, arguments.bin_width, options)
     _prepare_folder(arguments.out)
     print(f"{source}: {_describe(data)}", flush=True)
 
@@ -52,12 +80,43 @@ def _compare(arguments: argparse.Namespace) -> int:
     print(comparison, flush=True)
     scores, figure = arguments.out / "scores.csv", arguments.out / "comparison.png"
     comparison.write_csv(scores)
+    comparison.save_fits(arguments.out / "fits")
     comparison.figure(f"{source}, {1000 * data.bin_width:g} ms bins").savefig(figure)
-    print(f"\nWrote {scores} and {figure}")
+    print(f"\nWrote {scores}, {figure} and the fits in {arguments.out / 'fits'}")
 
     if comparison.rows[-1].status == "interrupted":
         return INTERRUPTED
     return FAILED if any(math.isnan(row.bits_per_spike) for row in comparison.rows) else 0
+
+
+def _read(file: Path, bin_width: float | None, options: dict[str, Any]) -> jn.Trials:
+    """Spike times, binned, or counts as they are. A MATLAB file may hold either."""
+    if options.get("unit_column") == ["none"]:
+        options["unit_column"] = False
+    if options.get("unit_variable") == "none":
+        options["unit_variable"] = False
+    if "axes" not in options and (
+        file.suffix.lower() not in (".npy", ".npz") or file.name in FILES
+    ):
+        with contextlib.suppress(BinnedCountsError):
+            spikes = jn.read_spikes(file, **{k: v for k, v in options.items() if k != "table"})
+            data = spikes.bin(bin_width or DEFAULT_BIN_WIDTH, table=options.get("table"))
+            if len(suspects := spikes.summary().suspects):
+                _report(
+                    "warning",
+                    f"Units {listed(suspects, 40)} fire within 0.5 ms of another at ten or more times "
+                    "chance. They may share spikes, which inflates co-smoothing. None is removed.",
+                )
+            return data
+    for name in options.keys() - {"axes", "variable"}:
+        raise ValueError(f"{file} holds binned counts, to which {_flag(name)} does not apply.")
+    if bin_width is None and file.exists():
+        raise ValueError(f"{file} holds binned counts. State their --bin-width, in seconds.")
+    return jn.read_counts(file, bin_width=bin_width or DEFAULT_BIN_WIDTH, **options)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _describe(data: jn.Trials) -> str:
@@ -90,11 +149,18 @@ def _parser() -> argparse.ArgumentParser:
     summary = "Fit models to a recording and score them on held-out trials and units."
     commands = parser.add_subparsers(dest="command", required=True)
     add = commands.add_parser("compare", help=summary, description=summary).add_argument
-    add("file", nargs="?", type=Path, metavar="FILE", help="spike times (default: a simulation)")
-    add("--bin-width", type=_seconds, default=0.02, metavar="SECONDS", help="default: %(default)s")
-    add("--table", metavar="NAME", help="an interval table of the file to take as its trials")
+    add(
+        "file",
+        nargs="?",
+        type=Path,
+        metavar="FILE",
+        help="spike times or counts (default: a simulation)",
+    )
+    add("--bin-width", type=_seconds, metavar="SECONDS", help="for spike times, 0.02 by default")
     add("--out", type=Path, default="results", metavar="DIR", help="default: %(default)s")
     add("--models", nargs="+", metavar="NAME", help=f"of {', '.join(CANDIDATES)} (default: all)")
+    for name, settings in _FILE_OPTIONS.items():
+        add(_flag(name), **settings)
     return parser
 
 

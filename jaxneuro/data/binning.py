@@ -84,8 +84,17 @@ def refuse_oversized(
             f"{num_trials} trials × {num_bins:,.0f} bins × {len(recorded)} units would need about "
             f"{needed / 1e9:,.3g} GB, above the limit of {max_bytes / 1e9:g} GB. A trial lasts up "
             f"to {num_bins * bin_width:,.0f} s: if that is wrong, the times are not in seconds "
-            "(give jn.spikes sample_rate=). Otherwise use a larger bin_width, a shorter span "
+            "(give time_unit= or sample_rate=). Otherwise use a larger bin_width, a shorter span "
             "with start= and stop=, or a larger max_bytes=."
+        )
+
+
+def refuse_implausible(num_spikes: int, seconds: float) -> None:
+    """Raise if a whole recording has less than a spike in a thousand seconds."""
+    if num_spikes >= 100 and seconds > 1000 * num_spikes:
+        raise ValueError(
+            f"{num_spikes:,} spikes in {seconds:,.0f} s is an implausibly low rate. If the times "
+            "are not seconds, give time_unit= or sample_rate=. If they are, give start= and stop=."
         )
 
 

@@ -1,15 +1,18 @@
 """Host-side checks whose messages name the argument, the place and the mend."""
 
+import functools
 import importlib
 import inspect
 import math
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 ENTRY_AXES = ("trial", "bin", "neuron")
+Reader = TypeVar("Reader", bound=Callable[..., Any])
 
 
 def refuse_entries(
@@ -86,5 +89,19 @@ def optional_module(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise ImportError(
-            f"This needs {name}, from jaxneuro's io extra. In a clone, run: pip install '.[io]'"
+            f"This needs {name}, from the io extra: pip install 'jaxneuro[io]'"
         ) from error
+
+
+def naming_file(reader: Reader) -> Reader:
+    """Start each of a reader's refusals with the path, which is its first argument."""
+
+    @functools.wraps(reader)
+    def read(path: Any, *args: Any, **options: Any) -> Any:
+        try:
+            return reader(path, *args, **options)
+        except ValueError as error:
+            error.args = (f"{path}: {error}".strip(),)
+            raise
+
+    return cast(Reader, read)

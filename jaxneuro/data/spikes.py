@@ -19,6 +19,7 @@ from jaxneuro.data.intervals import (
     union,
 )
 from jaxneuro.data.labels import Table
+from jaxneuro.data.quality import Summary, summary_of
 from jaxneuro.data.trials import Trials
 from jaxneuro.data.windows import Windows, trial_windows
 
@@ -91,13 +92,11 @@ class Spikes:
                     f"pass table= one of {named}."
                 )
 
-        stated = self._stated_intervals()
-        bounds = [*self._extent(), start or 0, stop or 0]
-        error = float(rounding_error(np.nanmax(np.abs(bounds))))
+        stated, error = self._stated_intervals(), self._error(start, stop)
         span = self._span(stated, start, stop, bin_width, error)
-        observed = self.obs_intervals or (_stretched(stated, span),) * self.num_units
-        excluded = np.concatenate([complement(span), self.invalid_times])
-        recorded = [complement(union(np.vstack([complement(own), excluded]))) for own in observed]
+        recorded = self._recorded(stated, span)
+        if start is None and stop is None:
+            binning.refuse_implausible(self.num_spikes, max(np.diff(own).sum() for own in recorded))
 
         trains = self.times
         if by_trial:
@@ -127,6 +126,25 @@ class Spikes:
             trial_info=windows.info,
             start_times=windows.starts,
         )
+
+    def summary(self) -> Summary:
+        """Each unit's rate, drift, refractory violations and coincidences. Nothing is removed.
+
+        `drift` is the rate's coefficient of variation over tenths of the recorded time, beyond
+        Poisson noise. `refractory_violations` is the share of intervals under 1.5 ms.
+        `coincidence` is how many times chance the unit fires within 0.5 ms of its `partner`.
+        """
+        stated, error = self._stated_intervals(), self._error()
+        recorded = self._recorded(stated, self._span(stated, None, None, 1e-3, error))
+        return summary_of(self.unit_ids, self.times, recorded)
+
+    def _error(self, start: float | None = None, stop: float | None = None) -> float:
+        return float(rounding_error(np.nanmax(np.abs([*self._extent(), start or 0, stop or 0]))))
+
+    def _recorded(self, stated: Intervals, span: Intervals) -> list[Intervals]:
+        observed = self.obs_intervals or (_stretched(stated, span),) * self.num_units
+        excluded = np.concatenate([complement(span), self.invalid_times])
+        return [complement(union(np.vstack([complement(own), excluded]))) for own in observed]
 
     def _extent(self) -> tuple[float, float]:
         """The first and last spike, or NaN if there are none."""

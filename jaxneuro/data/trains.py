@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxneuro.data.checks import listed, refuse_entries, warn
+from jaxneuro.data.foreign import foreign_arguments
 from jaxneuro.data.intervals import Intervals, Times, as_seconds, touches, union
 from jaxneuro.data.labels import as_column, as_table
 from jaxneuro.data.padding import as_array
@@ -28,7 +29,8 @@ def spikes(
     """Spike times from arrays, in any order. Call `.bin` on the result.
 
     Args:
-        times: One flat array, a list with an array for each unit, or a dict by unit id.
+        times: One flat array, a list with an array for each unit, or a dict by unit id. A
+            pynapple `TsGroup` or `Ts`, and Neo spike trains, segments or blocks, serve too.
         units: For a flat array, the unit of each spike. For a list, the id of each array.
         sample_rate: In Hz, if `times` are sample numbers. All other times are seconds.
         unit_ids: For a flat array, every unit in column order, silent ones included. By default,
@@ -39,6 +41,12 @@ def spikes(
         obs_intervals: When units were recorded: `(start, stop)` pairs, or a list of them by unit.
         invalid_times: `(start, stop)` pairs to treat as unrecorded for every unit.
     """
+    if (foreign := foreign_arguments(times)) is not None:
+        if sample_rate is not None:
+            raise ValueError("These times carry their own unit. Leave out sample_rate.")
+        stated = {"unit_ids": units if unit_ids is None else unit_ids, "unit_info": unit_info}
+        stated |= {"tables": tables, "obs_intervals": obs_intervals, "invalid_times": invalid_times}
+        return spikes(**foreign | {name: v for name, v in stated.items() if v is not None})
     given, ids = _by_unit(times, units, unit_ids)
     trains = _in_seconds(given, ids, sample_rate)
     names, repeats = np.unique(ids.astype(str), return_counts=True)
@@ -139,7 +147,8 @@ def _observed(
     given: Any, trains: tuple[Times, ...], ids: np.ndarray
 ) -> tuple[Intervals, ...] | None:
     """Each unit's recorded intervals, or None if no unit has any."""
-    if hasattr(given, "items") or all(np.shape(row) in ((), (2,)) for row in given):
+    is_table = hasattr(given, "items") or hasattr(given, "tot_length")
+    if is_table or all(np.shape(row) in ((), (2,)) for row in given):
         observed = [_intervals("obs_intervals", given)] * len(ids)
     elif len(given) == len(ids):
         pairs = zip(ids, given, strict=True)

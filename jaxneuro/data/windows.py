@@ -21,6 +21,9 @@ class Windows(NamedTuple):
 
 def interval_table(name: str, intervals: Any) -> Table:
     """A table with float64 `start_time` and `stop_time`, from such columns or from pairs."""
+    if hasattr(intervals, "start") and hasattr(intervals, "tot_length"):  # pynapple's IntervalSet.
+        times = {"start_time": intervals.start, "stop_time": intervals.end}
+        intervals = times | dict(intervals.metadata.items())
     if not hasattr(intervals, "items"):
         pairs = as_seconds(name, intervals)
         if pairs.size and (pairs.ndim not in (1, 2) or pairs.shape[-1] != 2):

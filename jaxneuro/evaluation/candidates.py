@@ -17,6 +17,7 @@ from jaxneuro.models.glm.model import GLM
 from jaxneuro.models.glm.placement import as_priors
 from jaxneuro.models.glm.priors import Ridge
 from jaxneuro.models.gpfa.model import GPFA
+from jaxneuro.models.lfads.model import LFADS
 from jaxneuro.models.plds.model import PLDS
 from jaxneuro.models.protocol import Model
 from jaxneuro.models.states.hmm import PoissonHMM
@@ -48,6 +49,11 @@ def _states(train: Trials) -> dict[str, Any]:
 def _latents(train: Trials) -> dict[str, Any]:
     """One latent for every eight neurons, from two to sixteen."""
     return {"num_latents": min(max(train.num_neurons // 8, 2), 16, train.num_neurons)}
+
+
+def _network(train: Trials) -> dict[str, Any]:
+    """Half the default schedule, which gets nearly all of the score."""
+    return {"num_steps": 2000}
 
 
 def _coupling(train: Trials) -> dict[str, Any]:
@@ -90,6 +96,7 @@ CANDIDATES = {
     "glm": Candidate(GLM, _coupling),
     "gpfa": Candidate(GPFA, _latents, shows="mean"),
     "plds": Candidate(PLDS, _latents, shows="mean"),
+    "lfads": Candidate(LFADS, _network, shows="mean"),
 }
 
 Models = str | Iterable[str] | Mapping[str, Model] | None

@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 import jax
 import numpy as np
@@ -20,6 +21,7 @@ from jaxneuro.evaluation.scores import check_scorable
 from jaxneuro.evaluation.splits import split
 from jaxneuro.fitting.result import Fit, Status
 from jaxneuro.models.protocol import Model
+from jaxneuro.storage.files import save
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -81,6 +83,14 @@ class Comparison:
             for row in self.rows:
                 score, seconds = f"{row.bits_per_spike:.6f}", f"{row.seconds:.3f}"
                 writer.writerow([row.name, score, seconds, row.status])
+
+    def save_fits(self, folder: str | Path) -> None:
+        """Write each model's fit to `NAME.npz` in the folder, with the unit ids of its columns."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for row in self.rows:
+            if row.model is not None and row.fit is not None:
+                path = Path(folder) / f"{quote(row.name, safe=' ')}.npz"
+                save(path, row.model, row.fit, unit_ids=self.test.unit_ids)
 
     def figure(self, title: str = "") -> "Figure":
         """A raster of test trials, each model's states or latents, and the scores."""

@@ -12,12 +12,15 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from jaxneuro.data.trials import Trials
 from jaxneuro.fitting import loop
 from jaxneuro.fitting.loop import Problem
 from jaxneuro.fitting.result import Fit
-from jaxneuro.models.protocol import State
+from jaxneuro.models.protocol import Model, State
 from jaxneuro.numerics import krylov
 from jaxneuro.numerics.tracing import compiled, full_precision
+
+_LOOSEST_SOLVE = 3e-3
 
 
 @compiled
@@ -51,23 +54,29 @@ def _implicit_backward(
     floats, others = eqx.partition(solution, eqx.is_inexact_array)
     point, unravel = ravel_pytree(floats)
 
-    def stepped(point: Array, varied: Problem) -> tuple[Array, Array]:
-        problem, state = eqx.combine(varied, held), eqx.combine(unravel(point), others)
-        following, info = problem.model.fixed_point(state, problem.data)
-        return _flat(loop.essence(following)), info.objective
+    def at(point: Array, varied: Problem) -> tuple[Model, State, Trials]:
+        problem = eqx.combine(varied, held)
+        return problem.model, eqx.combine(unravel(point), others), problem.data
+
+    def stepped(point: Array, varied: Problem) -> Array:
+        model, state, data = at(point, varied)
+        following, info = model.fixed_point(state, data)
+        return jnp.append(info.objective, _flat(loop.essence(following)))
 
     def finalized(point: Array, varied: Problem) -> Any:
-        problem, state = eqx.combine(varied, held), eqx.combine(unravel(point), others)
-        return _floats(problem.model.finalize(state, problem.data))
+        model, state, data = at(point, varied)
+        return _floats(model.finalize(state, data))
 
     of_point, direct = jax.vjp(finalized, point, varied)[1](fit_cotangent.params)
     _, pull_back = jax.vjp(stepped, point, varied)
-    # The objective's cotangent rides along as one more unknown, to share the solver's operator.
-    target = jnp.append(of_point + _flat(solution_cotangent), fit_cotangent.objective)
     adjoint, solved = krylov.solve(
-        lambda u: u - jnp.append(pull_back((u[:-1], u[-1]))[0], 0), target
+        # The objective's cotangent rides along as one more unknown, to share the operator.
+        lambda u: u - jnp.append(0, pull_back(u)[0]),
+        jnp.append(fit_cotangent.objective, of_point + _flat(solution_cotangent)),
+        # The fit is only within about √tol of its optimum, so a closer solve would gain nothing.
+        tolerance=jnp.minimum(jnp.sqrt(jax.lax.stop_gradient(problem.tol)), _LOOSEST_SOLVE),
     )
-    indirect = pull_back((adjoint[:-1], fit_cotangent.objective))[1]
+    indirect = pull_back(adjoint.at[0].set(fit_cotangent.objective))[1]
     gradient = jax.tree.map(jnp.add, direct, indirect)
 
     # The trace belongs to the steps taken, which a fixed point knows nothing about.

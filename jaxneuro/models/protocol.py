@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxneuro.data.trials import Trials
+from jaxneuro.models.printing import short_repr
 from jaxneuro.numerics.sampling import sample_poisson
 from jaxneuro.numerics.tracing import compiled, is_traced
 
@@ -26,6 +27,9 @@ class Params(eqx.Module):
     @property
     @abc.abstractmethod
     def num_neurons(self) -> int: ...
+
+    def __repr__(self) -> str:
+        return short_repr(self)
 
 
 class State(eqx.Module):
@@ -83,6 +87,9 @@ class Model(eqx.Module):
     def __hash__(self) -> int:
         # `jax.jit(model.step)` hashes the model, and array leaves have no hash.
         return id(self)
+
+    def __repr__(self) -> str:
+        return short_repr(self)
 
     @abc.abstractmethod
     def init(self, data: Trials, *, key: PRNGKeyArray) -> State:

@@ -16,7 +16,9 @@ from jaxneuro.numerics.densities import safe_divide
 from jaxneuro.numerics.tracing import full_precision
 
 Vector = Float[Array, " size"]
+Operator = Callable[[Vector], Vector]
 _MOST_ITERATIONS = 1000
+_MOST_BYTES, _LEAST_MEMORY = 2**32, 10
 
 
 class _Search(NamedTuple):
@@ -31,32 +33,47 @@ class _Search(NamedTuple):
 
 
 def solve(
-    operator: Callable[[Vector], Vector], target: Vector, memory: int = 60
+    operator: Operator, target: Vector, memory: int = 60, tolerance: Array | float = 0.0
 ) -> tuple[Vector, Bool[Array, ""]]:
-    """The solution, differentiably, and whether it was found. Holds 2 × `memory` vectors."""
-    iterate = partial(_iterate, memory=memory)
-    solution, shortfall = jax.lax.custom_linear_solve(
+    """The solution, differentiably, and whether it was found.
+
+    Args:
+        memory: Twice this many vectors are held, or fewer if they would pass 4 GB.
+        tolerance: On the residual, relative to the target. 0 is what rounding allows.
+    """
+    tolerance = jnp.maximum(tolerance, float(jnp.finfo(target.dtype).eps) ** 0.6)
+    memory = min(memory, max(_MOST_BYTES // (2 * target.nbytes), _LEAST_MEMORY))
+    iterate = partial(_iterate, memory=memory, tolerance=tolerance)
+    solution, residual = jax.lax.custom_linear_solve(
         operator, target, iterate, iterate, has_aux=True
     )
-    return solution, shortfall <= 100
+    return solution, residual <= jnp.minimum(100 * tolerance, 0.01)
 
 
 @full_precision
 def _iterate(
-    operator: Callable[[Vector], Vector], target: Vector, memory: int
+    operator: Operator, target: Vector, memory: int, tolerance: Array
 ) -> tuple[Vector, Array]:
-    """The solution, and its residual as a multiple of the tolerance."""
+    """The solution, and its residual relative to the target."""
     eps, scale = float(jnp.finfo(target.dtype).eps), abs(target).max()
-    unit, tolerance, norm = safe_divide(target, scale, 0.0), eps**0.6, jnp.linalg.norm
+    unit, norm = safe_divide(target, scale, 0.0), jnp.linalg.norm
+    size = jnp.maximum(norm(unit), 1)
 
     def improve(search: _Search) -> _Search:
-        slot = search.num_done % memory
-        directions, images = search.directions.at[slot].set(0), search.images.at[slot].set(0)
-        direction, image = search.following, operator(search.following)
-        whole = norm(image)
-        for _ in range(2):  # Once is not orthogonal enough in floating point.
-            overlaps = images @ image
-            direction, image = direction - overlaps @ directions, image - overlaps @ images
+        slot, num_held = search.num_done % memory, jnp.minimum(search.num_done, memory - 1)
+
+        def remove(age: Array, pair: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
+            row = (slot - num_held + age) % memory
+            overlap = search.images[row] @ pair[1]
+            return pair[0] - overlap * search.directions[row], pair[1] - overlap * search.images[
+                row
+            ]
+
+        image = operator(search.following)
+        whole, pair = norm(image), jax.lax.fori_loop(0, num_held, remove, (search.following, image))
+        # Where most of it cancelled, once is not orthogonal enough in floating point.
+        again = jnp.where(norm(pair[1]) < 0.1 * whole, num_held, 0)
+        direction, image = jax.lax.fori_loop(0, again, remove, pair)
         # An image that is all rounding error would make a singular system look solved.
         exhausted = ~(norm(image) > 30 * eps * jnp.maximum(whole, norm(direction)))
         direction, image = (jnp.where(exhausted, 0, v / norm(image)) for v in (direction, image))
@@ -68,15 +85,15 @@ def _iterate(
             search.solution + length * direction,
             residual,
             following,
-            directions.at[slot].set(direction),
-            images.at[slot].set(image),
+            search.directions.at[slot].set(direction),
+            search.images.at[slot].set(image),
             jnp.where(exhausted, _MOST_ITERATIONS, search.num_done + 1),
         )
 
     def unfinished(search: _Search) -> Array:
-        return (norm(search.residual) > tolerance) & (search.num_done < _MOST_ITERATIONS)
+        return (norm(search.residual) > tolerance * size) & (search.num_done < _MOST_ITERATIONS)
 
     empty = jnp.zeros((memory, len(target)), target.dtype)
     start = _Search(empty[0], unit, unit, empty, empty, jnp.array(0))
     found = jax.lax.while_loop(unfinished, improve, start)
-    return found.solution * scale, norm(found.residual) / (tolerance * jnp.maximum(norm(unit), 1))
+    return found.solution * scale, norm(found.residual) / size

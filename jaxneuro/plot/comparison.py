@@ -1,17 +1,17 @@
 """The figure of a comparison: test spikes, what each model inferred from them, and the scores."""
 
 import textwrap
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxneuro.plot.panels import BLUE, INK, LITERAL, Timeline
+from jaxneuro.plot.fits import scores
+from jaxneuro.plot.panels import Timeline
+from jaxneuro.plot.style import LITERAL
 
 if TYPE_CHECKING:
-    from jaxneuro.evaluation.comparison import Comparison, Row
+    from jaxneuro.evaluation.comparison import Comparison
 
 
 def comparison_figure(comparison: "Comparison", title: str = "") -> Figure:
@@ -32,7 +32,7 @@ def comparison_figure(comparison: "Comparison", title: str = "") -> Figure:
         what = "states" if discrete else "latents"
         headings.append(f"{row.name}: {what} inferred without the held-out spikes")
     timeline.label(panels[-2])
-    _draw_scores(panels[-1], rows)
+    scores(comparison, ax=panels[-1])
     headings.append("Prediction of the held-out spikes")
 
     for index, (axes, heading) in enumerate(zip(panels, headings, strict=True)):
@@ -43,27 +43,6 @@ def comparison_figure(comparison: "Comparison", title: str = "") -> Figure:
     if title:
         figure.suptitle(textwrap.fill(title, 70), size=10, weight="bold", **LITERAL)
     return figure
-
-
-def _draw_scores(axes: Axes, rows: Sequence["Row"]) -> None:
-    scores = np.nan_to_num([row.bits_per_spike for row in rows])
-    axes.barh(range(len(rows)), scores, height=0.65, color=BLUE)
-    for position, (row, score) in enumerate(zip(rows, scores, strict=True)):
-        text = f"{score:z.3f}".replace("-", "−") if np.isfinite(row.bits_per_spike) else "no score"
-        text += "" if row.status == "converged" else f" ({row.status})"
-        axes.annotate(
-            text, (max(score, 0), position), (4, 0), textcoords="offset points", va="center", size=8
-        )
-    axes.axvline(0, color=INK, linewidth=0.8)
-    span = max(np.ptp([0, *scores]), 0.01)
-    left = min(scores.min(), 0) - 0.02 * span
-    axes.set(xlim=(left, left + 1.25 * span), ylim=(len(rows) - 0.5, -0.5))
-    axes.set_yticks(
-        range(len(rows)),
-        ["constant rate" if row.is_baseline else row.name for row in rows],
-        **LITERAL,
-    )
-    axes.set_xlabel("Bits per spike, over each unit's mean test rate")
 
 
 def _style(axes: Any) -> None:

@@ -10,10 +10,7 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
 from jaxneuro.data.trials import Trials
-
-INK, ORANGE, BLUE, RULE, MISSING = "#111111", "#c44e00", "#0868a6", "#888888", "#dde6dd"
-LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
-"""Text properties under which a `$` or `_` in a user's name is only a character."""
+from jaxneuro.plot.style import BLUE, INK, LITERAL, MISSING, ORANGE, RULE
 
 MAX_BINS, MAX_TRIALS, MAX_NAMED_UNITS, MAX_LATENTS = 300, 8, 16, 4
 

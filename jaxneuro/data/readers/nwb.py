@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxneuro.data.checks import optional_module
 from jaxneuro.data.labels import Table
 from jaxneuro.data.spikes import Spikes
 from jaxneuro.data.trains import spikes
@@ -15,14 +16,7 @@ _NOT_LABELS = ("spike_times", "obs_intervals", "waveforms", "waveform_mean", "wa
 
 def read_nwb(path: Path) -> Spikes:
     """The file's units, with their columns, its interval tables and its unrecorded time."""
-    try:
-        import h5py
-        import pynwb
-    except ImportError as error:
-        raise ImportError(
-            "Reading NWB files needs pynwb, from the io extra: pip install 'jaxneuro[io]'"
-        ) from error
-
+    pynwb, h5py = optional_module("pynwb"), optional_module("h5py")
     if not h5py.is_hdf5(path):
         raise ValueError(f"{path} is not an NWB file: it is not in HDF5 format.")
     try:

@@ -1,0 +1,73 @@
+"""Spike times held by pynapple and Neo, recognised by their attributes. Neither is imported."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxneuro.data.intervals import as_seconds
+
+
+def foreign_arguments(times: Any) -> dict[str, Any] | None:
+    """The arguments of `jn.spikes` that such an object stands for, or None for any other."""
+    if hasattr(times, "time_support"):
+        return _pynapple([times] if hasattr(times, "t") else times)
+    if hasattr(times, "segments"):
+        return _neo([_trains(segment) for segment in times.segments])
+    if hasattr(times, "rescale"):
+        return _neo([[times]])
+    if isinstance(times, list | tuple) and times and _trains(times[0]):
+        return _neo([_trains(trial) for trial in times])
+    if isinstance(times, list | tuple) and times and hasattr(times[0], "time_support"):
+        return _pynapple(times)
+    if isinstance(times, dict) and (found := foreign_arguments(list(times.values()))):
+        return found | {"unit_ids": list(times)}
+    return _neo([trains]) if (trains := _trains(times)) else None
+
+
+def _pynapple(group: Any) -> dict[str, Any]:
+    if isinstance(group, list | tuple):  # A lone train's support is only its first and last spike.
+        return {"times": [np.asarray(train.t) for train in group]}
+    return {
+        "times": [np.asarray(train.t) for train in group.values()],
+        "unit_ids": list(group.keys()),
+        "unit_info": {name: np.asarray(column) for name, column in group.metadata.items()},
+        "obs_intervals": np.column_stack([group.time_support.start, group.time_support.end]),
+    }
+
+
+def _trains(values: Any) -> list:
+    """The Neo spike trains of a segment or a list, or none."""
+    values = getattr(values, "spiketrains", values)
+    is_list = isinstance(values, list | tuple) or type(values).__name__ == "SpikeTrainList"
+    if is_list and len(values) and hasattr(values[0], "rescale") and np.ndim(values[0]):
+        return list(values)
+    return []
+
+
+def _neo(trials: list[list]) -> dict[str, Any]:
+    """Several lists of trains are trials. If they overlap in time, they are laid end to end."""
+    if len({len(trains) for trains in trials}) != 1 or not trials[0]:
+        raise ValueError("Every Neo segment needs the same units, with one spike train for each.")
+    if not hasattr(trials[0][0], "t_start"):  # Bare quantities.
+        return {"times": [_seconds(train) for train in trials[0]]}
+    spans = np.array([[[_seconds(s.t_start), _seconds(s.t_stop)] for s in each] for each in trials])
+    starts, stops = spans[..., 0].min(1), spans[..., 1].max(1)
+    shifts = np.arange(len(trials)) * np.ceil(stops.max() - starts.min() + 1)
+    shifts *= (starts[1:] < stops[:-1]).any()
+    by_unit = zip(*trials, strict=True)
+    names = [train.name for train in trials[0]]
+    table = {"start_time": starts + shifts, "stop_time": stops + shifts}
+    return {
+        "times": [
+            np.concatenate([_seconds(s) + shift for s, shift in zip(own, shifts, strict=True)])
+            for own in by_unit
+        ],
+        "unit_ids": names if all(names) and len(set(names)) == len(names) else None,
+        "obs_intervals": list((spans + shifts[:, None, None]).swapaxes(0, 1)),
+        "tables": {"trials": table} if len(trials) > 1 else None,
+    }
+
+
+def _seconds(quantity: Any) -> np.ndarray:
+    magnitude = as_seconds("times", quantity.magnitude)
+    return magnitude * float(quantity.units.rescale("s").magnitude)

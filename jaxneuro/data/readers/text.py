@@ -1,0 +1,106 @@
+"""The layout of a table as people save it: its delimiter, its header, and where its rows start."""
+
+import csv
+import itertools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxneuro.data.checks import optional_module
+from jaxneuro.data.readers.columns import names_times
+
+MAX_BYTES = 2e9
+_NUM_SAMPLED, _MOST_TITLE_LINES = 1000, 100
+_COMMENT = re.compile(r"^[ \t]*[#%](?![,;\t]).*", re.MULTILINE)
+_NUMBER = re.compile(r"[-+−]?[.,]?\d|nan$", re.IGNORECASE)
+
+
+class Text(NamedTuple):
+    """Comments are blanked, so lines keep their numbers. No delimiter means spaces."""
+
+    contents: str
+    delimiter: str | None
+    names: list[str]
+    num_skipped: int
+    sample: list[list[str]]
+
+
+def read_text(path: Path, decimal: str | None) -> Text:
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"It is larger than the limit of {MAX_BYTES / 1e9:g} GB for tables.")
+    encodings = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+    decoded = optional_module("charset_normalizer").from_path(
+        path, cp_isolation=encodings, threshold=1.0
+    )
+    if (best := decoded.best()) is None or "\0" in (contents := str(best)):
+        raise ValueError("It is not text. Save the table as CSV.")
+    contents = contents.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    head = (line[0] for line in re.finditer("^.*$", contents, re.MULTILINE))
+    lines = list(itertools.islice(head, _NUM_SAMPLED))
+    body = [line for line in lines if re.search(r"\d", line) and not _COMMENT.match(line)]
+    if not body:
+        raise ValueError("It holds no spike times.")
+
+    delimiter = _delimiter(body[len(body) // 2 :], lines, decimal)
+    rows = [_cells(re.sub(r"^\s*[#%](?![,;\t]) *", "", line), delimiter) for line in lines]
+    widths = [len(_cells(line, delimiter)) for line in body]
+    width = max(reversed(widths), key=widths.count)
+    header = _header(rows, [bool(_COMMENT.match(line)) for line in lines], width)
+    names, start = ([], 0) if header is None else (rows[header], header + 1)
+    pairs = zip(rows[start:], lines[start:], strict=True)
+    sample = [row for row, line in pairs if any(row) and not _COMMENT.match(line)]
+    # R heads no column of row names, and some programs end each row with a delimiter.
+    spare = [""] * (width - len(names))
+    names = names + spare if not any(row[-1] for row in sample) else spare + names
+    has_comments = "#" in contents or "%" in contents
+    return Text(
+        _COMMENT.sub("", contents) if has_comments else contents, delimiter, names, start, sample
+    )
+
+
+def _delimiter(body: list[str], lines: list[str], decimal: str | None) -> str | None:
+    for mark in "\t;|":
+        if 2 * sum(mark in line for line in body) > len(body):
+            return mark
+    unquoted = [re.sub(r'"[^"]*"', "", line) for line in body]
+    # Commas in the rows and none in the header, or in only some rows, are decimal commas.
+    words = [line for line in lines if names_times(line) and not _COMMENT.match(line)]
+    numbers = all(re.fullmatch(r"[^,.]*(\d,\d[^,.]*)?", line) for line in body)
+    decimal_commas = numbers and (decimal == "," or (words and not any("," in w for w in words)))
+    if 2 * sum("," in line for line in unquoted) > len(body) and not decimal_commas:
+        return ","
+    return None if any(len(line.split()) > 1 for line in body) else "\t"
+
+
+def _cells(line: str, delimiter: str | None) -> list[str]:
+    if delimiter is None:  # A unit in brackets belongs to the name before it.
+        line = re.sub(r" +(?=[(\[])", "", " ".join(line.split()))
+    cells = next(csv.reader([line], delimiter=delimiter or " ", skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def _header(rows: list[list[str]], commented: list[bool], width: int) -> int | None:
+    """The line of names. Titles and notes may lie above it, but never a row of spikes."""
+
+    def is_words(row: list[str]) -> bool:
+        filled = [cell for cell in row if cell]
+        wide_enough = len(filled) >= min(width, 2) or (row[:1] == [""] and len(row) == width)
+        return bool(filled) and wide_enough and not any(map(_NUMBER.match, filled))
+
+    def heads_times(line: int, following: int) -> bool:
+        cells = zip(rows[line][::-1], rows[following][::-1], strict=False)
+        return any(names_times(name) and _NUMBER.match(cell) for name, cell in cells)
+
+    filled = [line for line, row in enumerate(rows) if any(row)]
+    candidates = [
+        (line, following)
+        for line, following in itertools.pairwise(filled[:_MOST_TITLE_LINES])
+        if is_words(rows[line]) and any(map(names_times, rows[line]))
+        if not commented[line] or (len(rows[line]) == width and ":" not in "".join(rows[line]))
+        if not commented[line] or not commented[following]
+    ]
+    if candidates:
+        return next((pair for pair in candidates if heads_times(*pair)), candidates[-1])[0]
+    plain = [line for line in filled if not commented[line]]
+    above = list(itertools.takewhile(lambda n: not any(map(_NUMBER.match, rows[n])), plain))
+    return above[-1] if above and is_words(rows[above[-1]]) else None

@@ -1,0 +1,140 @@
+"""`jn.decode`: cross-validated ridge regression from rates or latents to behaviour."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxneuro.data.checks import refuse_entries
+from jaxneuro.data.padding import as_array
+from jaxneuro.data.trials import Trials
+from jaxneuro.evaluation.splits import MAX_ROUNDS, MIN_ROUNDS
+
+MAX_COLUMNS = 5000
+_PENALTIES = np.logspace(-7, 1, 17)
+_BLOCK_SECONDS = 10.0
+
+
+class Decoding(NamedTuple):
+    """Each bin's prediction comes from the other folds. It is NaN where the bin was not used.
+
+    Attributes:
+        r_squared: Of those predictions, for each behavioural variable.
+        weights, bias: Of a last fit to all folds, in the units given.
+        penalty: That fit's, per bin, on standardised features.
+    """
+
+    r_squared: Float[np.ndarray, " variable"]
+    predictions: Float[np.ndarray, "trial time variable"]
+    weights: Float[np.ndarray, "lag feature variable"]
+    bias: Float[np.ndarray, " variable"]
+    penalty: float
+
+    def __repr__(self) -> str:
+        return f"Decoding(r_squared={self.r_squared.round(3)}, penalty={self.penalty:.2g})"
+
+
+def decode(
+    features: Any,
+    behavior: Any,
+    like: Trials,
+    *,
+    lags: Sequence[float] = (0.0,),
+    num_folds: int = 5,
+) -> Decoding:
+    """How well a linear readout predicts behaviour. The penalty is chosen without the test fold.
+
+    Args:
+        features: `(trial, time, feature)`, such as counts, rates or latents.
+        behavior: `(trial, time, variable)`. NaN bins are left out. One trial needs no trial axis.
+        like: The data that both belong to, for its bin width and lengths.
+        lags: Seconds by which activity precedes behaviour, rounded to bins. A bin for which one
+            falls outside its trial is left out.
+        num_folds: Folds are interleaved trials, or blocks if there are too few trials.
+    """
+    features, behavior = _by_bin("features", features, like), _by_bin("behavior", behavior, like)
+    if num_folds < 3:
+        raise ValueError(f"num_folds is {num_folds}. Choosing the penalty takes at least 3.")
+    shifts = np.round(np.atleast_1d(lags) / like.bin_width).astype(int)
+    if (size := len(shifts) * features.shape[-1]) > MAX_COLUMNS:
+        raise ValueError(f"lags × features is {size}, above the limit of {MAX_COLUMNS}.")
+    in_trial, lengths = np.asarray(like.in_trial), np.asarray(like.lengths)
+    bad = ~np.isfinite(features) & in_trial[..., None]
+    refuse_entries("features", features, bad, "Give finite values.", ("trial", "bin", "feature"))
+    bins = np.arange(like.num_bins)
+    reachable = (bins >= shifts.max()) & (bins - shifts.min() < lengths[:, None])
+    trials, bins = np.nonzero(in_trial & reachable & np.isfinite(behavior).all(-1))
+    folds = _folds(trials, num_folds, like.bin_width)
+    if len(np.unique(folds)) < num_folds:
+        raise ValueError(
+            f"Only {len(bins)} bins have behaviour and every lag. Give lags in seconds."
+        )
+
+    # Shifting by overall means keeps the sums accurate. Each fit centres its own folds again.
+    origin, level = features[in_trial].mean(0), behavior[trials, bins].mean(0)
+
+    def rows(chosen: np.ndarray) -> np.ndarray:
+        lagged = features[trials[chosen, None], bins[chosen, None] - shifts] - origin
+        targets = behavior[trials[chosen], bins[chosen]] - level
+        return np.column_stack([np.ones(len(targets)), lagged.reshape(len(targets), -1), targets])
+
+    products = np.stack([(each := rows(folds == k)).T @ each for k in range(num_folds)])
+    predictions = np.full(behavior.shape, np.nan)
+    for fold in range(num_folds):
+        readout, chosen = _validated(np.delete(products, fold, 0), size)[0], folds == fold
+        predictions[trials[chosen], bins[chosen]] = rows(chosen)[:, : size + 1] @ readout + level
+    actual, predicted = behavior[trials, bins], predictions[trials, bins]
+    spread = np.where(np.ptp(actual, axis=0) > 0, actual.var(0), np.nan)
+    readout, penalty = _validated(products, size)
+    weights = readout[1:].reshape(len(shifts), len(origin), -1)
+    bias = readout[0] + level - origin @ weights.sum(0)
+    return Decoding(
+        1 - ((actual - predicted) ** 2).mean(0) / spread, predictions, weights, bias, penalty
+    )
+
+
+def _by_bin(name: str, values: Any, like: Trials) -> np.ndarray:
+    values = as_array(name, values).astype(float)
+    shaped = values[None] if len(like) == 1 and values.shape[:1] == (like.num_bins,) else values
+    if shaped.shape[:2] != like.shape[:2] or shaped.ndim > 3:
+        raise ValueError(
+            f"{name} has shape {values.shape}, but like has {len(like)} trials of {like.num_bins} "
+            "bins. Give (trial, time, column), with jn.resample for a signal on another clock."
+        )
+    return shaped.reshape(*like.shape[:2], -1)
+
+
+def _folds(trials: np.ndarray, num_folds: int, bin_width: float) -> np.ndarray:
+    """Blocks are long, since neighbouring bins would give away each other's behaviour."""
+    present, ranks = np.unique(trials, return_inverse=True)
+    if len(present) >= num_folds:
+        return ranks % num_folds
+    rounds = np.clip(
+        len(trials) * bin_width // (num_folds * _BLOCK_SECONDS), MIN_ROUNDS, MAX_ROUNDS
+    )
+    return np.arange(len(trials)) * int(rounds) * num_folds // max(len(trials), 1) % num_folds
+
+
+def _validated(products: np.ndarray, size: int) -> tuple[np.ndarray, float]:
+    """The readout of these folds, at the penalty with which they best predict one another."""
+    total, errors, inputs = products.sum(0), np.zeros(len(_PENALTIES)), slice(size + 1)
+    scales = np.maximum(np.diag(total)[size + 1 :], 1e-300)
+    for held in products:
+        readouts = _ridges(total - held, size)
+        slopes = held[inputs, inputs] @ readouts - 2 * held[inputs, size + 1 :]
+        errors += (readouts * slopes / scales).sum((1, 2))
+    return _ridges(total, size)[errors.argmin()], float(_PENALTIES[errors.argmin()])
+
+
+def _ridges(products: np.ndarray, size: int) -> Float[np.ndarray, "penalty 1+size variable"]:
+    """From the summed products of the rows [1, features, targets]."""
+    means = products[0, 1:] / products[0, 0]
+    covariance = products[1:, 1:] / products[0, 0] - np.outer(means, means)
+    variances = np.diag(covariance)[:size]
+    varies = variances > 1e-12 * means[:size] ** 2
+    gains = np.where(varies, 1 / np.sqrt(np.where(varies, variances, 1)), 0)[:, None]
+    values, vectors = np.linalg.eigh(gains * covariance[:size, :size] * gains.T)
+    rotated = vectors.T @ (gains * covariance[:size, size:])
+    weights = gains * (vectors @ (rotated / (values + _PENALTIES[:, None])[..., None]))
+    return np.concatenate([(means[size:] - means[:size] @ weights)[:, None], weights], 1)

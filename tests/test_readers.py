@@ -1,0 +1,317 @@
+"""Files as people save them. Every table here holds the same eight spikes."""
+
+import warnings
+from importlib.resources import files
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.io import savemat
+
+import jaxneuro as jn
+
+UNITS = ["u1", "u2", "u2", "u1", "u1", "u2", "u10", "u1"]
+NUMBERS = np.array([int(unit[1:]) for unit in UNITS])
+MILLISECONDS = np.array([5, 10, 11, 20, 45, 60, 80, 99])
+SECONDS = MILLISECONDS / 1000
+COUNTS = [[1, 1, 1, 0, 1], [2, 0, 0, 1, 0], [0, 0, 0, 0, 1]]
+POOLED = [np.sum(COUNTS, 0)]
+
+
+def counts_of(path, **options):
+    data = jn.read_spikes(path, **options).bin(0.02, start=0, stop=0.1)
+    return np.asarray(data.counts[0]).T
+
+
+def table(header, row, end="\n"):
+    cells = zip(UNITS, NUMBERS, SECONDS, MILLISECONDS, strict=True)
+    rows = [
+        row.format(
+            i=i,
+            u=u,
+            n=n,
+            s=s,
+            c=str(s).replace(".", ","),
+            ms=ms,
+            samples=30 * ms,
+            ch=n % 2,
+            own=n // 10,
+        )
+        for i, (u, n, s, ms) in enumerate(cells)
+    ]
+    return end.join([header, *rows] if header else rows) + end
+
+
+CLEAN = table("unit,time", "{u},{s}")
+TABLES = {
+    "clean": (CLEAN, {}),
+    "Excel": (("\ufeff" + table("Unit,Time (s)", "{u},{s}", "\r\n") + ",\r\n,\r\n").encode(), {}),
+    "UTF-16": (table("unit\ttime", "{u}\t{s}", "\r\n").encode("utf-16"), {}),
+    "Windows microseconds": (table("unit,time (µs)", "{u},{ms}000").encode("cp1252"), {}),
+    "old Mac": (table("unit,time", "{u},{s}", "\r"), {}),
+    "decimal commas": (table("unit;time", "{u};{c}"), {}),
+    "quoted decimal commas": (table('"unit","time"', '"{u}","{c}"'), {}),
+    "titles": ("Spike times, rat 7\nrate,30000\n\n" + CLEAN, {}),
+    "comments": ("# spike times\n" + CLEAN.replace("u10", "# pause\nu10"), {}),
+    "milliseconds": (table("spike_time_ms\tcluster_id\tamplitude", "{ms}\t{u}\t4{i}"), {}),
+    "camel case": (table("spikeTimeMs,clusterID", "{ms},{n}"), {}),
+    "samples": (table("sample_index,unit_id", "{samples},{n}"), {"sample_rate": 30_000}),
+    "stated unit": (table("unit,time", "{u},{ms}"), {"time_unit": "ms"}),
+    "pandas": (table(",unit,time", "{i},{u},{s}"), {}),
+    "R": (table('"unit" "time"', '"{i}" "{u}" {s}'), {}),
+    "savetxt": (table("# unit time", "{n:.18e} {s:.18e}"), {}),
+    "aligned": (table("unit   time (s)", "{u:>5}   {s}"), {}),
+    "spaces and a last comma": (table("unit , time,", " {u} , {s} ,"), {}),
+    "no header": (table("", "{s},{n}"), {}),
+    "no header, text units": (table("", "{u}\t{s}"), {}),
+    "other language": (table("Zelle;Zeit", "{u};{c}"), {}),
+    "channels agree": (table("channel,unit,time", "{ch},{n},{s}"), {}),
+    "chosen": (table("a,b,c", "{n},{s},{s}"), {"time_column": "b", "unit_column": 0}),
+    "wide": ("u1,u2,u10\n.005,.01,.08\n.02,.011,\n.045,.06,\n.099,,\n", {"wide": True}),
+}
+
+
+def written(tmp_path, contents, name="spikes.csv"):
+    (path := tmp_path / name).write_bytes(
+        contents if isinstance(contents, bytes) else contents.encode()
+    )
+    return path
+
+
+@pytest.mark.parametrize(("contents", "options"), TABLES.values(), ids=TABLES)
+def test_a_table_reads_as_the_clean_one(tmp_path, contents, options):
+    path = written(tmp_path, contents)
+    assert_array_equal(counts_of(path, **options), COUNTS)
+    assert jn.read_spikes(path, **options).unit_ids.tolist() in (["u1", "u2", "u10"], [1, 2, 10])
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        table("", "{s}"),
+        table("Spike times of rat 7\ntime", "{s}"),
+        table("time", "{c}"),
+        table("# time: 12:00\n# gain: 3", "{s}"),
+        table("time,amplitude", "{s},{n}"),
+        " ".join(map(str, SECONDS)),
+        ", ".join(map(str, SECONDS)),
+    ],
+)
+def test_a_list_of_times_is_one_unit(tmp_path, contents):
+    assert_array_equal(counts_of(written(tmp_path, contents, "times.txt")), POOLED)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (CLEAN.replace("0.01\n", "0.0l0\n"), "line 3, '0.0l0' is not a number"),
+        (CLEAN.replace("0.005", "O.005"), "line 2"),
+        ("0.0l0\n0.02\n0.03\n", "line 1"),
+        ("Rat 7\n\n" + CLEAN + "Total,eight\n", "line 12"),
+        (CLEAN.replace("u10", ""), "line 8, the unit is missing"),
+        (CLEAN.replace("0.08", "0,08"), "Line 8 has more"),
+        (table("unit,time", "{u},{ms}"), "whole numbers.*time_unit=.*sample_rate="),
+        (table("unit,time", "{u},{ms}.5"), "implausibly long.*time_unit="),
+        (table("unit,sample", "{u},{samples}"), "sample_rate="),
+        (table("", "{s},{s}"), "time_column="),
+        (table("unit,time,timestamp", "{u},{s},{s}"), "time_column="),
+        (table("time,x", "{s},{n}"), "unit_column="),
+        (table("unit,cluster,time", "{u},{n},{s}"), "unit_column="),
+        (table("tetrode,cluster,time", "{ch},{own},{s}"), r"unit_column=\['tetrode', 'cluster'\]"),
+        (table("trial,unit,time", "{ch},{u},{s}"), "restart.*trial_window="),
+        ("unit\ttime_ms\nu1\t1,250\nu1\t2,500\n", "line 2.*decimal="),
+        ("", "no spike times"),
+        ("unit,time\n", "no spike times"),
+        (b"PK\x03\x04" + bytes(range(256)), "not text"),
+    ],
+)
+def test_a_bad_or_ambiguous_table_names_the_cause(tmp_path, contents, message):
+    with pytest.raises(ValueError, match=f"spikes.csv: .*{message}"):
+        jn.read_spikes(written(tmp_path, contents))
+
+
+def test_arguments_settle_ambiguous_tables(tmp_path):
+    path = written(tmp_path, table("tetrode,cluster,time", "{ch},{own},{s}"))
+    spikes = jn.read_spikes(path, unit_column=["tetrode", "cluster"])
+    assert dict(zip(spikes.unit_ids, map(len, spikes.times), strict=True)) == {
+        "0/0": 3,
+        "0/1": 1,
+        "1/0": 4,
+    }
+    path = written(tmp_path, "unit\ttime_ms\nNA\t1,250\n007\t2,500\n")
+    for decimal, times in ((",", [0.0025, 0.00125]), (".", [2.5, 1.25])):
+        spikes = jn.read_spikes(path, decimal=decimal)
+        assert spikes.unit_ids.tolist() == ["007", "NA"]
+        assert_allclose(np.ravel(spikes.times), times)
+    path = written(tmp_path, "trial,time\n1,0.01\n1,0.07\n3,0.03\n3,0.02\n")
+    data = jn.read_spikes(path, trial_window=(0, 0.08)).bin(0.04)
+    assert_array_equal(data.counts[..., 0], [[1, 1], [0, 0], [2, 0]])
+    assert data.mask is None and data.trial_info["trial"].tolist() == [1, 2, 3]
+
+
+def test_the_grasshopper_needs_its_time_unit():
+    path = files("nitime") / "data" / "grasshopper_spike_times1.txt"
+    assert jn.read_spikes(path, time_unit="us").bin(0.001).counts.sum() == 929
+    for options, bin_width in (({}, 0.02), ({"time_unit": "s"}, 0.02), ({"time_unit": "s"}, 5.0)):
+        with pytest.raises(ValueError, match="time_unit="):
+            jn.read_spikes(path, **options).bin(bin_width)
+
+
+@pytest.fixture
+def phy(tmp_path):
+    np.save(tmp_path / "spike_times.npy", np.append(30 * MILLISECONDS, 7).astype("u8")[:, None])
+    np.save(tmp_path / "spike_clusters.npy", np.append(NUMBERS, 4).astype("i4"))
+    np.save(tmp_path / "spike_templates.npy", np.zeros(9, "u4"))
+    (tmp_path / "cluster_group.tsv").write_text("cluster_id\tgroup\n1\tgood\n2\tmua\n4\tnoise\n")
+    (tmp_path / "params.py").write_text(
+        "dat_path = 'C:\\Users\\x.bin'\r\n# sample_rate = 1\r\nsample_rate = 30000.\r\nraise SystemExit"
+    )
+    return tmp_path
+
+
+def test_phy_keeps_all_but_noise_and_never_runs_its_params(phy):
+    assert_array_equal(counts_of(phy), COUNTS)
+    assert jn.read_spikes(phy / "params.py").unit_info["group"].tolist() == [
+        "good",
+        "mua",
+        "unsorted",
+    ]
+    assert_array_equal(counts_of(phy, groups="good"), COUNTS[:1])
+    with pytest.raises(ValueError, match="No cluster is labelled 'fine'"):
+        jn.read_spikes(phy, groups="fine")
+
+
+@pytest.mark.parametrize("name", ["cluster_group.tsv", "cluster_KSLabel.tsv"])
+def test_kilosort_labels_are_read_with_a_message(phy, name):
+    (phy / "cluster_group.tsv").unlink()
+    (phy / name).write_text("cluster_id\tKSLabel\n1\tgood\n2\tmua\n")
+    with pytest.warns(UserWarning, match="uncurated"):
+        assert_array_equal(counts_of(phy, groups="good"), COUNTS[:1])
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u8"])
+def test_phy_times_may_be_slightly_negative(phy, dtype):
+    np.save(phy / "spike_times.npy", np.append(30 * MILLISECONDS - 180, 7).astype(dtype))
+    assert_allclose(jn.read_spikes(phy).times[0], [-0.001, 0.014, 0.039, 0.093])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda phy: (phy / "params.py").unlink(), "no params.py.*sample_rate="),
+        (lambda phy: (phy / "params.py").write_text("sample_rate = 30 * 1000"), "sample_rate="),
+        (lambda phy: (phy / "spike_times.npy").unlink(), "not a Phy or Kilosort folder"),
+        (
+            lambda phy: np.save(phy / "spike_clusters.npy", NUMBERS),
+            "9 spike times, but clusters for 8",
+        ),
+        (lambda phy: np.save(phy / "spike_times.npy", np.array([{}])), "never unpickled"),
+        (lambda phy: (f := phy / "spike_times.npy").write_bytes(f.read_bytes()[:-9]), "truncated"),
+    ],
+)
+def test_a_bad_phy_folder_names_the_cause(phy, spoil, message):
+    spoil(phy)
+    with pytest.raises(ValueError, match=message):
+        jn.read_spikes(phy)
+
+
+def cells(arrays):
+    return np.fromiter(arrays, object)
+
+
+TRAINS = [SECONDS[n == NUMBERS] for n in (1, 2, 10)]
+MATLAB = {
+    "cells": {"anything": cells(TRAINS), "fs": 30000},
+    "nested": {"spikes": {"times": cells(TRAINS), "amplitudes": cells(TRAINS)}},
+    "struct array": {"units": np.array([(t, 1.0) for t in TRAINS], [("times", "O"), ("x", "O")])},
+    "flat": {"spike_times_ms": MILLISECONDS[:, None], "spike_clusters": NUMBERS * 1.0},
+    "beside a clock": {"st": SECONDS, "clu": NUMBERS, "time": np.arange(100) / 1000},
+    "two columns": {"data": np.column_stack([NUMBERS, SECONDS])},
+}
+
+
+@pytest.mark.parametrize("variables", MATLAB.values(), ids=MATLAB)
+def test_matlab_layouts(tmp_path, variables):
+    savemat(tmp_path / "file.mat", variables)
+    assert_array_equal(counts_of(tmp_path / "file.mat"), COUNTS)
+
+
+def test_ambiguous_or_damaged_matlab_files(tmp_path):
+    savemat(path := tmp_path / "file.mat", {"a": SECONDS, "b": NUMBERS})
+    with pytest.raises(ValueError, match=r"variable=, of a \(8\), b \(8\)"):
+        jn.read_spikes(path)
+    assert_array_equal(counts_of(path, variable="a", unit_variable="b"), COUNTS)
+    assert_array_equal(counts_of(path, variable="a", unit_variable=False), POOLED)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(ValueError, match="truncated"):
+        jn.read_spikes(path)
+
+
+def test_counts_are_oriented_or_refused(tmp_path):
+    counts = np.random.default_rng(0).poisson(1.0, (4, 600, 5))
+    np.save(tmp_path / "one.npy", counts[0].T)
+    np.savez(tmp_path / "all.npz", spikes=counts.T, speed=np.random.default_rng(0).random((600, 4)))
+    savemat(tmp_path / "cells.mat", {"y": cells([counts[0].T, counts[1, :9].T])})
+    assert_array_equal(jn.read_counts(tmp_path / "one.npy", bin_width=0.1).counts, counts[:1])
+    data = jn.read_counts(tmp_path / "all.npz", bin_width=0.1, axes="units, time, trials")
+    assert_array_equal(data.counts, counts)
+    ragged = jn.read_counts(tmp_path / "cells.mat", bin_width=0.1, axes=("neuron", "time"))
+    assert ragged.lengths.tolist() == [600, 9] and ragged.num_neurons == 5
+    np.save(tmp_path / "square.npy", counts[0, :30])
+    for name in ("all.npz", "square.npy", "cells.mat"):
+        with pytest.raises(ValueError, match=r"orientation is ambiguous.*axes="):
+            jn.read_counts(tmp_path / name, bin_width=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "num_units", "num_spikes"),
+    [
+        ("phy_session", {"sample_rate": 20_000}, 27, 223_312),
+        ("phy_session", {"sample_rate": 20_000, "groups": "good"}, 19, 203_336),
+        ("d533101.cell_metrics.cellinfo.mat", {}, 1, 849),
+    ],
+)
+def test_real_files(recordings, name, options, num_units, num_spikes):
+    data = jn.read_spikes(recordings / name, **options).bin(0.1)
+    assert (data.num_neurons, data.counts.sum()) == (num_units, num_spikes)
+
+
+def test_real_files_that_need_a_decision(recordings):
+    with pytest.raises(ValueError, match=r"'mua': 1, 'noise': 3"):
+        jn.read_spikes(recordings / "phy_no_good_units", sample_rate=20_000, groups="good")
+    with pytest.raises(ValueError, match="read_counts"):
+        jn.read_spikes(recordings / "m1_stevenson_2011.mat")
+    data = jn.read_counts(recordings / "m1_stevenson_2011.mat", bin_width=0.05)
+    assert (data.shape, data.counts.sum()) == ((1, 15_536, 171), 2_352_815)
+
+
+def test_pynapple_objects():
+    with warnings.catch_warnings(action="ignore"):
+        nap = pytest.importorskip("pynapple")
+        trains = {n: nap.Ts(times) for n, times in zip((1, 2, 10), TRAINS, strict=True)}
+        group = nap.TsGroup(trains, nap.IntervalSet(0, 0.1), metadata={"area": list("abc")})
+    data = jn.spikes(group).bin(0.02)
+    assert_array_equal(data.counts[0].T, COUNTS)
+    assert (data.unit_ids.tolist(), data.unit_info["area"].tolist()) == ([1, 2, 10], list("abc"))
+    epochs = nap.IntervalSet([0, 0.06], [0.04, 0.1], metadata={"side": ["L", "R"]})
+    by_trial = jn.spikes(group).bin(0.02, table=epochs)
+    assert_array_equal(by_trial.counts[1].T, np.array(COUNTS)[:, 3:])
+    assert by_trial.trial_info["side"].tolist() == ["L", "R"]
+    assert_array_equal(jn.spikes(trains[1]).times, TRAINS[:1])
+    assert jn.spikes(trains).unit_ids.tolist() == [1, 2, 10]
+
+
+def test_neo_objects_keep_their_unit_and_their_trials():
+    neo = pytest.importorskip("neo")
+    trains = [
+        neo.SpikeTrain(1000 * times, 100, "ms", name=f"n{n}") for n, times in enumerate(TRAINS)
+    ]
+    block, segment = neo.Block(), neo.Segment()
+    segment.spiketrains.extend(trains)
+    block.segments.append(segment)
+    for given in (trains, segment, segment.spiketrains, block, [trains, trains]):
+        data = jn.spikes(given).bin(0.02)
+        assert_array_equal(data.counts[-1].T, COUNTS)
+        assert data.unit_ids.tolist() == ["n0", "n1", "n2"] and data.mask is None
+    assert len(data) == 2
+    assert_allclose(jn.spikes(trains[0]).times, TRAINS[:1])
