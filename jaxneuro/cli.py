@@ -104,8 +104,8 @@ def _read(file: Path, bin_width: float | None, options: dict[str, Any]) -> jn.Tr
             if len(suspects := spikes.summary().suspects):
                 _report(
                     "warning",
-                    f"Units {listed(suspects, 40)} fire within 0.5 ms of another at ten or more times "
-                    "chance. They may share spikes, which inflates co-smoothing. None is removed.",
+                    f"Units {listed(suspects, 40)} fire within 0.5 ms of another at ten or more "
+                    "times chance. They may share spikes, which inflates co-smoothing. All stay.",
                 )
             return data
     for name in options.keys() - {"axes", "variable"}:

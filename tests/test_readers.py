@@ -164,7 +164,8 @@ def phy(tmp_path):
     np.save(tmp_path / "spike_templates.npy", np.zeros(9, "u4"))
     (tmp_path / "cluster_group.tsv").write_text("cluster_id\tgroup\n1\tgood\n2\tmua\n4\tnoise\n")
     (tmp_path / "params.py").write_text(
-        "dat_path = 'C:\\Users\\x.bin'\r\n# sample_rate = 1\r\nsample_rate = 30000.\r\nraise SystemExit"
+        "dat_path = 'C:\\Users\\x.bin'\r\n# sample_rate = 1\r\n"
+        "sample_rate = 30000.\r\nraise SystemExit"
     )
     return tmp_path
 

@@ -39,6 +39,8 @@ def summary_of(ids: np.ndarray, trains: Sequence[Times], recorded: Sequence[Inte
     seconds = np.array([np.diff(own).sum() for own in recorded])
     short = [(np.diff(times) < REFRACTORY_SECONDS - 1e-9).sum() for times in trains]
     ratios = _coincidence_ratios(trains, seconds)
+    partners = ids[ratios.argmax(1)].astype(object)
+    partners[ratios.max(1) == 0] = None
     with np.errstate(invalid="ignore", divide="ignore"):
         return Summary(
             unit=ids,
@@ -47,7 +49,7 @@ def summary_of(ids: np.ndarray, trains: Sequence[Times], recorded: Sequence[Inte
             drift=np.array([_drift(*pair) for pair in zip(trains, recorded, strict=True)]),
             refractory_violations=short / np.maximum(sizes - 1, 1),
             coincidence=ratios.max(1),
-            partner=np.where(ratios.max(1) > 0, ids[ratios.argmax(1)].astype(object), None),
+            partner=partners,
         )
 
 

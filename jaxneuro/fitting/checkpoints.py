@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxneuro.fitting.loop import Problem
@@ -27,7 +26,7 @@ class Checkpoint:
         outline = describe([problem.model, start, data], "", arrays)
         digest = hashlib.sha256(json.dumps(outline).encode())
         for array in arrays.values():
-            digest.update(np.ascontiguousarray(array))
+            digest.update(array.tobytes())
         self.digest = digest.hexdigest()
 
     def read(self) -> Fit | None:

@@ -61,7 +61,9 @@ def _implicit_backward(
     def stepped(point: Array, varied: Problem) -> Array:
         model, state, data = at(point, varied)
         following, info = model.fixed_point(state, data)
-        return jnp.append(info.objective, _flat(loop.essence(following)))
+        # An objective that nothing uses is left out, with its log factorials.
+        objective = 0 if cotangents[0].objective is None else info.objective
+        return jnp.append(objective, _flat(loop.essence(following)))
 
     def finalized(point: Array, varied: Problem) -> Any:
         model, state, data = at(point, varied)

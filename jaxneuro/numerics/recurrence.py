@@ -67,8 +67,8 @@ def _backward(step: Step, reverse: bool, residuals: tuple, cotangent: Any) -> tu
     of_carry, of_inputs, of_products = pull_back(cotangent)
 
     def of_weights(values: Array, of_product: Array) -> Array:
-        rows = (jax.lax.collapse(each, 0, 2) for each in (values, of_product))
-        return jax.lax.dot_general(*rows, (((0,), (0,)), ((), ())), precision="default")
+        left, right = (jax.lax.collapse(each, 0, 2) for each in (values, of_product))
+        return jax.lax.dot_general(left, right, (((0,), (0,)), ((), ())), precision="default")
 
     return jax.tree.map(of_weights, factors, of_products), of_carry, of_inputs
 

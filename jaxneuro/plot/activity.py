@@ -46,7 +46,7 @@ def raster(
     limits = bins[0] * data.bin_width, (bins[-1] + 1) * data.bin_width
     ax.set(xlim=limits, ylim=(-0.5, data.num_neurons - 0.5), xlabel="Time (s)", ylabel="Unit")
     if data.unit_ids is not None:
-        rows = np.unique(MaxNLocator(10, integer=True).tick_values(0, data.num_neurons).astype(int))
+        rows = np.unique(MaxNLocator(10, integer=True).tick_values(0, data.num_neurons)).astype(int)
         rows = rows[(rows >= 0) & (rows < data.num_neurons)]
         ax.set_yticks(rows, [str(name) for name in data.unit_ids[rows]], **style.LITERAL)
     return ax
@@ -60,7 +60,7 @@ def states(
     window: tuple[float, float] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A raster over each bin's state, from `most_likely_states` or a posterior's `probabilities`."""
+    """A raster over each bin's state, from `most_likely_states` or from a posterior."""
     path = style.by_bin("path", getattr(path, "probabilities", path), data)
     number, path = (path.shape[-1], path.argmax(-1)) if path.ndim == 3 else (path.max() + 1, path)
     ax, bins, colours = style.axes_or_new(ax), _bins_of(data, trial, window), style.colours(number)

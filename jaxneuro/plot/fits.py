@@ -64,7 +64,7 @@ def traces(fits: Fit, *, ax: Axes | None = None) -> Axes:
     winner = int(merits(fits).argmax())
     steps, converged = np.atleast_1d(fits.num_steps), np.atleast_1d(fits.converged)
     for lane, path in enumerate(paths):
-        look = {"color": ORANGE, "zorder": 3} if lane == winner else {"color": BLUE, "alpha": 0.5}
+        look: Any = {"c": ORANGE, "zorder": 3} if lane == winner else {"c": BLUE, "alpha": 0.5}
         gaps, end = paths[winner, -1] - path[: steps[lane] + 1], "o" if converged[lane] else "x"
         ax.plot(gaps, marker=end, markevery=[len(gaps) - 1], markersize=4, linewidth=1, **look)
     ax.set_yscale("symlog", linthresh=1)

@@ -57,11 +57,8 @@ def posterior_of(
         jax.lax.collapse(each, 0, 2)[:num_windows].reshape(len(data), len(starts), *each.shape[2:])
         for each in jax.lax.map(of_batch, batches)
     )
-    return LFADSPosterior(
-        *(merged(each, starts, data.num_bins) for each in series),
-        initial_mean[:, 0],
-        initial_std[:, 0],
-    )
+    fields = [merged(each, starts, data.num_bins) for each in series]
+    return LFADSPosterior(*fields, *(each[:, 0] for each in (initial_mean, initial_std)))
 
 
 def _averages(

@@ -99,7 +99,8 @@ def _updated(
     norm = jnp.sqrt(sum((leaf**2).sum() for leaf in jax.tree.leaves(gradient)))
     gradient = jax.tree.map(lambda leaf: leaf / jnp.maximum(norm / _LARGEST_GRADIENT, 1), gradient)
     optimizer = _optimizer(model)
-    before = jax.tree.structure(jax.eval_shape(optimizer.init, network)).unflatten(trainer.moments)
+    structure = jax.tree.structure(jax.eval_shape(optimizer.init, network))
+    before = jax.tree.unflatten(structure, trainer.moments)
     for_line_searches = {"value": value, "grad": gradient, "value_fn": lambda n: loss(n)[0]}
     updates, after = optimizer.update(gradient, before, network, **for_line_searches)
     if model.optimizer is None:
