@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.io import savemat
 
 import jaxneuro as jn
 from jaxneuro import cli
@@ -48,6 +49,42 @@ def test_the_command_without_a_file(tmp_path, capsys):
     scores = {name: float(row["bits_per_spike"]) for name, row in rows.items()}
     assert -0.01 < scores["gamma_poisson"] < 0 < scores["hmm"]
     assert (tmp_path / "new/comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_reads_tables_and_names_units_that_share_spikes(tmp_path, capsys):
+    times = np.random.default_rng(0).integers(0, 60_000, (2, 400))
+    rows = [
+        f"{unit},{time}" for unit, own in zip("abc", times[[0, 1, 1]], strict=True) for time in own
+    ]
+    (tmp_path / "spikes.csv").write_text("\n".join(["unit,time", "c,5", *rows]))
+    arguments = ["compare", str(tmp_path / "spikes.csv"), "--out", str(tmp_path)]
+    arguments += ["--models", "gamma_poisson"]
+    assert cli.main(arguments) == 1 and "--time-unit" in capsys.readouterr().err
+    assert cli.main([*arguments, "--time-unit", "ms"]) == 0
+    assert "Units b, c fire within 0.5 ms" in capsys.readouterr().err
+    assert jn.saved_unit_ids(tmp_path / "fits/gamma_poisson.npz").tolist() == ["a", "b", "c"]
+    rates = jn.load(tmp_path / "fits/gamma_poisson.npz")[1].params.rates
+    np.testing.assert_allclose(rates, 400 / 60, rtol=0.1)
+
+
+@pytest.mark.parametrize("name", ["counts.npy", "counts.mat"])
+def test_the_command_needs_the_bin_width_and_axes_of_counts(tmp_path, capsys, name):
+    counts = np.random.default_rng(0).poisson(2.0, (4, 30, 10))
+    np.save(tmp_path / "counts.npy", counts)
+    savemat(tmp_path / "counts.mat", {"y": counts, "time": np.arange(30) / 10})
+    arguments = [
+        "compare",
+        str(tmp_path / name),
+        "--out",
+        str(tmp_path),
+        "--models",
+        "gamma_poisson",
+    ]
+    for more in (["--bin-width", "0.1"], ["--axes", "neuron,time,trial"]):
+        assert cli.main(arguments) == 1 and more[0] in capsys.readouterr().err
+        arguments += more
+    assert cli.main(arguments) == 0
+    assert f"4 units, {counts.sum():,} spikes, 10 trials" in capsys.readouterr().out
 
 
 def test_the_command_on_a_recording(recordings, tmp_path, capsys):

@@ -26,7 +26,8 @@ def run(*commands):
             assert process.returncode == 0, output[-3000:]
     finally:
         for process in processes:
-            process.kill()
+            with process:
+                process.kill()
 
 
 def test_restarts_on_simulated_devices():

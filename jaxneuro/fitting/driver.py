@@ -20,7 +20,7 @@ from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Problem
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
 from jaxneuro.models.protocol import Model, check_at_least
-from jaxneuro.numerics.tracing import as_float, float_dtype, is_traced
+from jaxneuro.numerics.tracing import as_float, float_dtype, is_traced, to_host
 
 # Implicit gradients are only as accurate as the fit, and float64 is what users check them in.
 _FLOAT64_TOL_FACTOR = 1e-7
@@ -95,7 +95,7 @@ def pose(
         raise ValueError(f"tol must be one number, but has shape {np.shape(tol)}.")
     check_at_least("tol", tol, 0)
     if not is_transformed(data):
-        if data.mask is not None and not np.asarray(data.mask).any():
+        if data.mask is not None and not to_host(data.mask).any():
             raise ValueError("data has no observed entry, so there is nothing to fit.")
         warn_of_duplicates(data)
     # Arrays made before a switch of precision would change type inside the loop.

@@ -43,6 +43,17 @@ def to_device(values: Any, dtype: Any) -> Array:
     return jax.device_put(copy)
 
 
+def to_host(values: Any) -> np.ndarray:
+    """The whole array, even if other processes hold parts of it. They must all ask at once."""
+    if isinstance(values, jax.Array) and not (
+        values.is_fully_addressable or values.is_fully_replicated
+    ):
+        from jax.experimental.multihost_utils import process_allgather
+
+        return process_allgather(values, tiled=True)
+    return np.asarray(values)
+
+
 def as_float(values: ArrayLike | Any) -> Float[Array, "..."]:
     """A JAX array in the configured precision."""
     return to_device(values, float_dtype())

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxneuro.data.bases import Basis
 from jaxneuro.models.distributions import distributions
+from jaxneuro.numerics.tracing import to_host
 
 
 class UnsavedOptimizer:
@@ -44,7 +45,7 @@ def describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         unique = "".join(c if c.isalnum() or c in "._" else "_" for c in name)
         while unique in arrays:
             unique += "_"
-        arrays[unique] = np.asarray(value)
+        arrays[unique] = to_host(value)
         return {"array": unique}
     if isinstance(value, eqx.Module | Basis):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -16,6 +16,7 @@ from jaxneuro.data.spikes import Spikes
 from jaxneuro.data.trains import spikes
 
 _MISSING = ["", "nan", "NaN", "NA", "N/A", "#N/A"]
+_SUMMARY = re.compile(r"(grand |sub)?(total|sum|mean|average|count)s?:?", re.IGNORECASE)
 
 
 @naming_file
@@ -127,6 +128,10 @@ def _labels(frame: Any, positions: list[int], kind: str) -> np.ndarray:
         raise ValueError(f"On line {blank.idxmax()}, the {kind} is missing.")
     codes, distinct = optional_module("pandas").MultiIndex.from_frame(frame[positions]).factorize()
     names = ["/".join(part.strip() for part in parts) for parts in distinct]
+    if summing := [code for code, name in enumerate(names) if _SUMMARY.fullmatch(name)]:
+        _refuse(
+            frame[positions[0]][np.isin(codes, summing)], f"is a summary, not a {kind}. Delete it"
+        )
     if all(re.fullmatch(r"-?(0|[1-9]\d{0,14})(\.0*)?|-?\d\.\d*e\+\d+", name) for name in names):
         return np.array(names, float).astype(np.int64)[codes]
     return np.array(names)[codes]

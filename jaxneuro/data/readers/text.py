@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxneuro.data.checks import optional_module
+from jaxneuro.data.readers.clocks import unit_named_by
 from jaxneuro.data.readers.columns import names_times
 
 MAX_BYTES = 2e9
 _NUM_SAMPLED, _MOST_TITLE_LINES = 1000, 100
-_COMMENT = re.compile(r"^[ \t]*[#%](?![,;\t]).*", re.MULTILINE)
+_COMMENT = re.compile(r"^[ \t]*([#%](?![,;\t])|```).*", re.MULTILINE)
 _NUMBER = re.compile(r"[-+−]?[.,]?\d|nan$", re.IGNORECASE)
 
 
@@ -47,12 +48,16 @@ def read_text(path: Path, decimal: str | None) -> Text:
     width = max(reversed(widths), key=widths.count)
     header = _header(rows, [bool(_COMMENT.match(line)) for line in lines], width)
     names, start = ([], 0) if header is None else (rows[header], header + 1)
+    if names and start < len(rows) and _gives_units(names, rows[start]):
+        pairs = zip(names, rows[start], strict=True)
+        names = [f"{name} {unit}" if names_times(name) else name for name, unit in pairs]
+        start += 1
     pairs = zip(rows[start:], lines[start:], strict=True)
     sample = [row for row, line in pairs if any(row) and not _COMMENT.match(line)]
     # R heads no column of row names, and some programs end each row with a delimiter.
     spare = [""] * (width - len(names))
     names = names + spare if not any(row[-1] for row in sample) else spare + names
-    has_comments = "#" in contents or "%" in contents
+    has_comments = any(mark in contents for mark in "#%`")
     return Text(
         _COMMENT.sub("", contents) if has_comments else contents, delimiter, names, start, sample
     )
@@ -79,6 +84,15 @@ def _cells(line: str, delimiter: str | None) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
+def _gives_units(names: list[str], row: list[str]) -> bool:
+    """Whether this row, below the header, only says what its columns are measured in."""
+    cells = [
+        cell.strip("()[]") for name, cell in zip(names, row, strict=False) if names_times(name)
+    ]
+    units = all(cell == "-" or (cell.isalpha() and unit_named_by(cell)) for cell in cells)
+    return bool(cells) and units and len(names) == len(row) and not any(map(_NUMBER.match, row))
+
+
 def _header(rows: list[list[str]], commented: list[bool], width: int) -> int | None:
     """The line of names. Titles and notes may lie above it, but never a row of spikes."""
 
@@ -89,7 +103,8 @@ def _header(rows: list[list[str]], commented: list[bool], width: int) -> int | N
 
     def heads_times(line: int, following: int) -> bool:
         cells = zip(rows[line][::-1], rows[following][::-1], strict=False)
-        return any(names_times(name) and _NUMBER.match(cell) for name, cell in cells)
+        timed = any(names_times(name) and _NUMBER.match(cell) for name, cell in cells)
+        return timed or _gives_units(rows[line], rows[following])
 
     filled = [line for line, row in enumerate(rows) if any(row)]
     candidates = [

@@ -20,7 +20,7 @@ from jaxneuro.numerics.regression.design import Design
 from jaxneuro.numerics.regression.families import FAMILIES, LINKS, Family
 from jaxneuro.numerics.regression.history import History
 from jaxneuro.numerics.regression.objective import Regression, mean_counts
-from jaxneuro.numerics.tracing import as_float, is_traced
+from jaxneuro.numerics.tracing import as_float, is_traced, to_host
 
 Filters = Basis | Float[Array, "lag function"] | None
 
@@ -87,7 +87,7 @@ class GLMStructure(Model):
         place(self.prior, groups, data.num_neurons)
         if self.family == "bernoulli" and not is_traced(data.counts):
             mend = "The bernoulli family needs 0 or 1. Use shorter bins, or clip the counts."
-            counts = np.asarray(data.counts)
+            counts = to_host(data.counts)
             refuse_entries("counts", counts, counts > 1, mend)
         if params is None:
             return

@@ -69,7 +69,7 @@ class LFADS(Model):
         neuron_dropout: The mean share of each trial's neurons that are hidden and scored as well.
     """
 
-    num_factors: int = eqx.field(static=True, default=32)
+    num_factors: int = eqx.field(static=True, default=64)
     num_inferred_inputs: int = _size(4)
     encoder_size: int = _size(64)
     controller_size: int = _size(32)
@@ -83,9 +83,9 @@ class LFADS(Model):
     weight_decay: Float[Array, ""] = _number(0.2)
     ramp: Float[Array, ""] = _number(0.15)
     patience: Float[Array, ""] = _number(0.3)
-    initial_kl_weight: Float[Array, ""] = _number(0.4)
+    initial_kl_weight: Float[Array, ""] = _number(0.25)
     input_kl_weight: Float[Array, ""] = _number(0.6)
-    l2_weight: Float[Array, ""] = _number(1e-5)
+    l2_weight: Float[Array, ""] = _number(5e-5)
     dropout: Float[Array, ""] = _number(0.1)
     coordinated_dropout: Float[Array, ""] = _number(0.3)
     neuron_dropout: Float[Array, ""] = _number(0.25)
