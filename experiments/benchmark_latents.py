@@ -1,8 +1,7 @@
-"""Models with continuous latents: speed beside Elephant, accuracy, and scale."""
+"""Models with continuous latents: speed beside Elephant, and accuracy."""
 
 import contextlib
 import io
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -83,36 +82,6 @@ def simulated(num_trials, num_bins, num_neurons):
     return rng.poisson(np.exp(latents / latents.std((0, 1)) @ loadings - 1.8)).astype(np.uint8)
 
 
-def five_steps(model, size):
-    """Of the default search, once it is under way, and the working memory that XLA plans."""
-    data = jn.trials(simulated(*size), bin_width=maze.BIN_WIDTH)
-
-    def advance(state, data):
-        def once(_, moving):
-            return replace(
-                model.advance(replace(moving, cache=state.cache), data, 0.0)[0], cache=None
-            )
-
-        return jax.lax.fori_loop(0, 5, once, replace(state, cache=None))
-
-    state = model.init(data, key=jax.random.key(0))
-    steps = jax.jit(advance).lower(state, data).compile()
-    state = replace(steps(state, data), cache=state.cache)
-    memory = f"{steps.memory_analysis().temp_size_in_bytes / 1e6:.0f} MB of working memory"
-    return lambda: jax.block_until_ready(steps(state, data)) and (lambda: memory)
-
-
-def scaling(model):
-    sizes = [(50, 200, 30), (500, 200, 30), (50, 2000, 30), (50, 200, 300)]
-    return {
-        "{} trials × {} bins × {} units".format(*s): partial(five_steps, model, s) for s in sizes
-    }
-
-
-def an_hour(model):
-    return timing.once(partial(our_fit, model, partial(simulated, 1, 180_000, 300)))
-
-
 WORKLOADS = {
     "Speed: 16 latents, MC_Maze training trials, the 103 held-in units": {
         "jaxneuro GPFA": partial(our_fit, jn.GPFA(16), held_in_counts),
@@ -122,12 +91,6 @@ WORKLOADS = {
     "Accuracy: 16 latents, the MC_Maze split": {
         "GPFA": partial(co_smoothed, jn.GPFA(16)),
         "PLDS": partial(co_smoothed, jn.PLDS(16)),
-    },
-    "Scale of GPFA: five steps, 8 latents": scaling(jn.GPFA(8)),
-    "Scale of PLDS: five steps, 8 latents": scaling(jn.PLDS(8)),
-    "Hour: 300 units in 20 ms bins as one trial, 8 latents": {
-        "GPFA": an_hour(jn.GPFA(8)),
-        "PLDS": an_hour(jn.PLDS(8)),
     },
 }
 

@@ -411,11 +411,11 @@ def fit_and_score(case, hyperparameter, counts, exposure, inputs, recording, key
     expected = model.predict(fit.params, data)
     score = jn.bits_per_spike(expected, data) + fit.objective / data.num_observed
     for leaf in jax.tree.leaves(fit.params):
-        score += _probe(leaf)
+        score += probe(leaf)
     return score, (fit, expected)
 
 
-def _probe(leaf):
+def probe(leaf):
     """Uneven weights, so that parameters which sum to one still count."""
     return 0.01 * (leaf.ravel() * np.cos(np.arange(leaf.size))).sum()
 

@@ -43,6 +43,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """An eager fit does this itself, but many tests compile only under `jit`."""
+    from jaxneuro.numerics.programs import Programs
+
+    Programs.release_if_crowded()
+
+
 @pytest.fixture(scope="session")
 def recordings():
     """The folder of real recordings."""

@@ -1,5 +1,6 @@
 """What every model promises, whatever it is."""
 
+import functools
 import re
 
 import jax
@@ -18,6 +19,7 @@ from cases import (
     awkward,
     differentiated,
     each_case,
+    probe,
     sample,
 )
 
@@ -153,6 +155,26 @@ def test_gradients_match_finite_differences(case, options, varied, float64):
     slope = np.sum(np.asarray(moved_by(0.0)[1][position]) * direction)
     above, below = (float(moved_by(distance)[0][0]) for distance in (1e-6, -1e-6))
     assert slope == pytest.approx((above - below) / 2e-6, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_the_best_lane_is_right_though_another_failed(case, float64):
+    recording, keys = awkward(case), jax.random.split(jax.random.key(0), 2)
+
+    def lane(value, key):
+        unroll = case.brief is not None
+        return jn.fit(case.briefly.build(value), recording.trials(), key=key, unroll=unroll)
+
+    @jax.jit
+    @functools.partial(jax.value_and_grad, has_aux=True)
+    def of_best(value):
+        fits = jax.vmap(lane)(value + np.array([np.nan, 0]), keys)
+        return sum(map(probe, jax.tree.leaves(jn.best(fits).params))), fits
+
+    (_, fits), slope = of_best(case.default)
+    assert fits.objective[1] == jn.best(fits).objective and not fits.failed[1]
+    above, below = (of_best(case.default + distance)[0][0] for distance in (1e-3, -1e-3))
+    assert float(slope) == pytest.approx(float(above - below) / 2e-3, rel=1e-3)
 
 
 def test_float32_agrees_with_float64(case):

@@ -4,6 +4,8 @@ import ast
 import gc
 import itertools
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import equinox as eqx
@@ -16,6 +18,7 @@ from scipy.special import lambertw
 
 import jaxneuro as jn
 from jaxneuro.fitting import interactive
+from jaxneuro.numerics import programs
 
 pytestmark = pytest.mark.xdist_group("fitting")
 
@@ -208,6 +211,24 @@ def test_a_thousand_fits_compile_once_and_keep_no_arrays(compilations):
     compilations.clear()
     assert fit_each(range(1000)) <= num_arrays
     assert not compilations
+
+
+@pytest.mark.skipif(not programs._MAPS.exists(), reason="only Linux limits mappings")
+def test_fits_of_many_shapes_do_not_use_up_the_memory_mappings(tmp_path):
+    script = """
+import sys, pathlib, numpy as np, jaxneuro as jn
+from jaxneuro.numerics import programs
+
+def after_fit(size):
+    jn.fit(jn.PoissonMixture(2), jn.trials(np.arange(size) % 7))
+    return len(programs._MAPS.read_text().splitlines())
+
+first, second = after_fit(20), after_fit(21)
+programs._LIMIT = pathlib.Path(sys.argv[1])
+programs._LIMIT.write_text(str(int(first / 0.6)))
+assert max(map(after_fit, range(22, 25))) < second
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "limit"], check=True)
 
 
 def test_ctrl_c_keeps_the_state_so_far(press_ctrl_c):

@@ -269,3 +269,35 @@ def test_a_last_bin_that_is_1_percent_long_barely_moves_the_fit(case):
     if case.brief is not None:  # A network's weights are not identified, so compare its rates.
         params = [predicted(case, each, cut) for each in params]
     assert_close(*params, rtol=0.01, atol=0.003)
+
+
+@each_case()
+@pytest.mark.parametrize("seed", range(3))
+def test_awkward_inputs_in_random_mixtures(case, seed):
+    """Ragged trials, every kind of gap, blanking, and a silent and a constant unit, all at once."""
+    rng = np.random.default_rng(100 + seed)
+    observed = rng.random(SHAPE) > rng.uniform(0, 0.3)
+    observed[rng.integers(NUM_TRIALS)] = observed[:, rng.integers(NUM_BINS)] = False
+    silent, constant, halved, *ordinary = rng.permutation(NUM_NEURONS)
+    observed[rng.random(NUM_TRIALS) < 0.5, :, halved] = False
+    recording = sample(
+        case,
+        seed,
+        lengths=rng.choice([0, 1, 7, 30, 50], NUM_TRIALS, p=[0.05, 0.1, 0.1, 0.25, 0.5]),
+        observed=observed,
+        exposure=rng.uniform(rng.uniform(0.3, 0.9), 1, (NUM_TRIALS, NUM_BINS, 1)),
+    )
+    recording.counts[..., [silent, constant]] = [0, 2]
+    seen = observed & recording.in_trial
+    params = fitted(case, recording._replace(counts=np.where(seen, recording.counts, np.nan)))
+    assert_close(
+        fitted(case, recording._replace(counts=np.where(seen, recording.counts, 1e6))), params
+    )
+
+    expected = predicted(case, params, recording)
+    assert expected.min() > 0 and expected[..., silent][seen[..., silent]].max() < 0.01
+    totals = (
+        (each * seen).sum((0, 1))[ordinary]
+        for each in (expected * recording.exposure, recording.counts)
+    )
+    assert_close(*totals, rtol=0.08)

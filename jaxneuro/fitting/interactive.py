@@ -14,6 +14,7 @@ from jaxneuro.fitting.checkpoints import Checkpoint
 from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Constants, Search
 from jaxneuro.fitting.result import Fit, Status
+from jaxneuro.numerics.programs import Programs
 from jaxneuro.numerics.tracing import as_float, compiled, to_device
 
 # Each chunk allocates its working memory afresh, so a long fit takes longer ones.
@@ -28,6 +29,7 @@ class Run:
     def __init__(
         self, lanes: Lanes, keys: PRNGKeyArray, progress: bool | None, label: str = ""
     ) -> None:
+        Programs.release_if_crowded()
         self.lanes = lanes
         self.search, self.constants = _begin(lanes, keys)
         self.num_tried, self._chunk, self._seconds = 0, 1, _SECONDS_PER_CHUNK[0]

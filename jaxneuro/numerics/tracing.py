@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxneuro.numerics.programs import Programs
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Tree = TypeVar("Tree")
@@ -76,7 +78,13 @@ def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
 def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Compile at full precision, tracing arrays and holding all other arguments static."""
-    return eqx.filter_jit(full_precision(function))
+
+    @functools.wraps(function)
+    def traced(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        Programs.grew = True
+        return function(*args, **kwargs)
+
+    return eqx.filter_jit(full_precision(traced))
 
 
 def select(condition: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) -> Tree:
