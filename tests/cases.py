@@ -311,7 +311,7 @@ CASES = [
         "gpfa",
         # One neuron's floor binds, so that the hyperparameter matters.
         lambda value: jn.GPFA(
-            2, variance_floor=0.01 + (0.6 + value / 500) * np.eye(NUM_NEURONS)[2]
+            2, variance_floor=0.01 + (0.66 + value / 500) * np.eye(NUM_NEURONS)[2]
         ),
         default=1.0,
         truth=gpfa_truth,

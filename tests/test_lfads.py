@@ -1,6 +1,7 @@
 """What is particular to LFADS: its recurrence, windows, training and populations."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -129,10 +130,18 @@ def test_merging_windows_gives_back_the_signal(num_bins, length):
     assert_close(windows.merged(cut, starts, num_bins), signal, atol=1e-6)
 
 
-def test_a_continuous_recording_without_a_controller():
-    truth = jn.datasets.simulated_population(num_trials=1, duration=100, num_neurons=30)
-    sizes = {"encoder_size": 12, "generator_size": 12, "window": 20, "batch_size": 16}
-    model = jn.LFADS(3, num_inferred_inputs=0, num_steps=300, learning_rate=0.02, **sizes)
+@pytest.mark.parametrize(
+    ("simulate", "settings"),
+    [
+        (partial(jn.datasets.simulated_population, num_trials=1, duration=100), {"window": 20}),
+        (jn.datasets.rotating_latents, {"num_inferred_inputs": 0}),
+    ],
+    ids=["a continuous recording", "no controller"],
+)
+def test_rates_are_recovered(simulate, settings):
+    truth = simulate(num_neurons=30)
+    sizes = {"encoder_size": 16, "controller_size": 12, "generator_size": 16, "batch_size": 16}
+    model = jn.LFADS(8, num_steps=300, learning_rate=0.02, **sizes | settings)
     rates = np.asarray(model.infer(jn.fit(model, truth.data).params, truth.data).rates)
     assert ((rates - truth.rates) ** 2).mean() < 0.5 * truth.rates.var((0, 1)).mean()
 

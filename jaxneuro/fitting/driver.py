@@ -20,7 +20,7 @@ from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Problem
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
 from jaxneuro.models.protocol import Model, check_at_least
-from jaxneuro.numerics.tracing import as_float, float_dtype, is_traced, to_host
+from jaxneuro.numerics.tracing import as_float, float_dtype, is_transformed, to_host
 
 # Implicit gradients are only as accurate as the fit, and float64 is what users check them in.
 _FLOAT64_TOL_FACTOR = 1e-7
@@ -114,16 +114,6 @@ def as_key(key: PRNGKeyArray | None) -> PRNGKeyArray:
     if not is_key or key.ndim:
         raise TypeError(f"key must be one key, such as jax.random.key(0), but is {key!r}.")
     return key
-
-
-def is_transformed(*trees: Any) -> bool:
-    """Whether a transformation is under way. Under `jit`, closed-over arrays do not show it."""
-    return is_traced(trees, _probe())
-
-
-@jax.jit
-def _probe() -> bool:
-    return True
 
 
 def _starting_params(init: Any) -> Any:

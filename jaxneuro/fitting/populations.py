@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.fitting.driver import as_key, is_transformed, pose
+from jaxneuro.fitting.driver import as_key, pose
 from jaxneuro.fitting.interactive import Run
 from jaxneuro.fitting.lanes import Lanes, layout_of, with_settings
 from jaxneuro.fitting.loop import Constants, Search
@@ -26,7 +26,7 @@ from jaxneuro.fitting.result import ConvergenceWarning, Fit, Status
 from jaxneuro.fitting.sharding import Devices
 from jaxneuro.models.ensemble import Ensemble
 from jaxneuro.models.protocol import Model, check_size
-from jaxneuro.numerics.tracing import as_float, compiled
+from jaxneuro.numerics.tracing import as_float, compiled, is_transformed
 
 _LARGEST_CHANGE = 1.5
 

@@ -10,14 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.fitting.driver import as_key, is_transformed, pose
+from jaxneuro.fitting.driver import as_key, pose
 from jaxneuro.fitting.gradients import differentiable_fit
 from jaxneuro.fitting.interactive import run_interactively
 from jaxneuro.fitting.lanes import Lanes, layout_of
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, Status
 from jaxneuro.fitting.sharding import Devices
 from jaxneuro.models.protocol import Model, check_size
-from jaxneuro.numerics.tracing import compiled
+from jaxneuro.numerics.tracing import compiled, is_transformed
 
 
 def fit_restarts(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxneuro.numerics.programs import Programs
+from jaxneuro.numerics.programs import Programs, compiler_options
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -20,6 +20,16 @@ Tree = TypeVar("Tree")
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is a tracer, whose value the host cannot read."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_transformed(*trees: Any) -> bool:
+    """Whether a transformation is under way. Under `jit`, closed-over arrays do not show it."""
+    return is_traced(trees) or is_traced(_probe())
+
+
+@jax.jit
+def _probe() -> bool:
+    return True
 
 
 def array_module(*trees: Any) -> Any:
@@ -84,7 +94,19 @@ def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
         Programs.grew = True
         return function(*args, **kwargs)
 
-    return eqx.filter_jit(full_precision(traced))
+    pinned = full_precision(traced)
+    nested = eqx.filter_jit(pinned)
+
+    @functools.cache
+    def outermost() -> Callable[Arguments, Result]:
+        options = compiler_options()  # JAX takes them only for an outermost program.
+        return nested if options is None else eqx.filter_jit(pinned, compiler_options=options)
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return (nested if is_transformed(args, kwargs) else outermost())(*args, **kwargs)
+
+    return call
 
 
 def select(condition: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) -> Tree:

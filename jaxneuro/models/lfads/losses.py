@@ -64,6 +64,11 @@ def training_terms(
     encoding = network.encode(params.features(batch, visible), batch.in_trial, (kept[0], kept[1]))
     rollout = network.decode(encoding, params.known(batch), noise[:, :generator], input_noise)
     log_gains = params.log_gains(dot(rollout.states * kept[2], network.factor_weights))
+    # Dropout's noise raises the mean of exp. Left in, that would leave rates too low without it.
+    readout = dot(network.factor_weights, network.readout.weights) * params.scales.spread[None]
+    shares = (batch.in_trial / batch.in_trial.sum()).reshape(1, -1)
+    variance = dot(shares, rollout.states.reshape(-1, generator) ** 2) * dropout / (1 - dropout)
+    log_gains -= dot(variance, readout**2)[None] / 2
 
     baseline = batch.exposure * params.scales.mean_counts[None, None]
     likelihood = weights * (batch.counts * log_gains - baseline * (jnp.exp(log_gains) - 1))

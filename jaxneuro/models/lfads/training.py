@@ -142,6 +142,6 @@ def validated(model: "LFADS", state: State, data: Trials) -> tuple[State, Info]:
 def _optimizer(model: "LFADS") -> Any:
     import optax  # It is slow to import, and only LFADS needs it.
 
-    # The root's epsilon keeps gradients through training finite where a weight has no slope.
-    default = optax.scale_by_adam(b2=0.99, eps_root=1e-16)
+    # The root's epsilon keeps training smooth in its hyperparameters where a slope is near zero.
+    default = optax.scale_by_adam(b2=0.99, eps_root=1e-10)
     return optax.with_extra_args_support(default if model.optimizer is None else model.optimizer)

@@ -75,7 +75,8 @@ def log_prior(timescales: Array, latents: Latents, in_trial: Bool[Array, "trial 
 def sample_latents(timescales: Array, key: PRNGKeyArray, num_trials: int, num_bins: int) -> Latents:
     change, num_latents = state_change(timescales), len(timescales)
     values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(_process_noise(change)))
-    root = vectors * jnp.sqrt(jnp.maximum(values, 0))[None]
+    # Eigenvectors differ in sign from machine to machine, and the symmetric root does not.
+    root = vectors * jnp.sqrt(jnp.maximum(values, 0))[None] @ vectors.T
     start_key, smooth_key, white_key = jax.random.split(key, 3)
 
     def advance(states: Array, noise: Array) -> tuple[Array, Array]:
