@@ -31,20 +31,27 @@ def unit_named_by(name: str) -> str | None:
     return named[-1] if named else None
 
 
+def ticks_per_second(name: str, time_unit: str | None, sample_rate: float | None) -> float | None:
+    """Of the times that a file holds under `name`, or None if nothing says."""
+    if time_unit is not None and sample_rate is not None:
+        raise ValueError("Give time_unit= or sample_rate=, but not both.")
+    unit = unit_named_by(name if time_unit is None else str(time_unit))
+    if sample_rate is not None or not (unit or time_unit):
+        return sample_rate
+    if unit is None or unit not in TICKS_PER_SECOND:
+        raise ValueError(f"The times are in {time_unit or unit!r}. {_MEND}")
+    return TICKS_PER_SECOND[unit]
+
+
 def timed_spikes(
     name: str, time_unit: str | None, sample_rate: float | None, times: Any, *units: Any
 ) -> Spikes:
     """`jn.spikes` of the times that a file holds under `name`."""
-    if time_unit is not None and sample_rate is not None:
-        raise ValueError("Give time_unit= or sample_rate=, but not both.")
-    unit = unit_named_by(name if time_unit is None else str(time_unit))
-    if sample_rate is None and unit not in TICKS_PER_SECOND and (unit or time_unit):
-        raise ValueError(f"The times are in {time_unit or unit!r}. {_MEND}")
-    rate = TICKS_PER_SECOND[unit or "s"] if sample_rate is None else sample_rate
-    result = spikes(times, *units, sample_rate=rate)
+    rate = ticks_per_second(name, time_unit, sample_rate)
+    result = spikes(times, *units, sample_rate=1 if rate is None else rate)
     if not result.num_spikes:
         raise ValueError("It holds no spike times.")
-    if unit is None and sample_rate is None:
+    if rate is None:
         _refuse_unless_seconds(result)
     return result
 

@@ -68,7 +68,7 @@ def _delimiter(body: list[str], lines: list[str], decimal: str | None) -> str | 
         if 2 * sum(mark in line for line in body) > len(body):
             return mark
     unquoted = [re.sub(r'"[^"]*"', "", line) for line in body]
-    # Commas in the rows and none in the header, or in only some rows, are decimal commas.
+    # Commas in the rows and none in the header are decimal commas.
     words = [line for line in lines if names_times(line) and not _COMMENT.match(line)]
     numbers = all(re.fullmatch(r"[^,.]*(\d,\d[^,.]*)?", line) for line in body)
     decimal_commas = numbers and (decimal == "," or (words and not any("," in w for w in words)))

@@ -1,0 +1,81 @@
+"""The cells of a table as numbers and labels, through pandas. Bad ones are named by line."""
+
+import functools
+import io
+import re
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jaxneuro.data.checks import optional_module
+from jaxneuro.data.readers.text import Text
+
+_MISSING = ["", "nan", "NaN", "NA", "N/A", "#N/A"]
+_SUMMARY = re.compile(r"(grand |sub)?(total|sum|mean|average|count)s?:?", re.IGNORECASE)
+
+
+def sampled_numbers(text: Text) -> np.ndarray:
+    width = len(text.names)
+    cells = [cell.replace(",", ".") for row in text.sample for cell in (row + [""] * width)[:width]]
+    numbers = optional_module("pandas").to_numeric(cells, errors="coerce")
+    return np.reshape(numbers, (-1, width)).astype(float)
+
+
+def read_frame(text: Text, labels: list[int], decimal: str | None) -> Any:
+    """The rows that hold anything, indexed by line number."""
+    width, start = len(text.names), text.num_skipped
+    frame = optional_module("pandas").read_csv(
+        io.StringIO("\n" * start + text.contents.split("\n", start)[-1]),
+        sep=text.delimiter or r"\s+",
+        names=range(max([width, *map(len, text.sample)])),
+        skiprows=start,
+        dtype=str if decimal == "," else dict.fromkeys(labels, str),
+        keep_default_na=False,
+        na_values=[""],
+        skipinitialspace=True,
+        skip_blank_lines=False,
+        low_memory=False,
+    )
+    frame.index += start + 1
+    if (spare := frame.iloc[:, width:].notna().any(axis=1)).any():
+        raise ValueError(f"Line {spare.idxmax()} has more than the {width} cells of the others.")
+    return frame.dropna(how="all")
+
+
+def numbers_of(cells: Any, text: Text, decimal: str | None) -> Any:
+    """A column as floats. pandas has read a plain one already."""
+    if cells.dtype.kind in "iuf":
+        return cells.astype(float)
+    written = cells.astype("string").str.strip().str.replace("−", "-").fillna("")
+    commas = written[written.str.contains(",")]
+    grouped = commas.str.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?").all() and len(commas)
+    if grouped and decimal is None and not commas.str.contains(r"\.|,.*,").any():
+        if text.delimiter != ";":
+            _refuse(commas, 'could have a decimal comma or thousands. Give decimal="," or "."')
+    elif grouped:
+        decimal = decimal or "."
+    plain = written.str.replace(",", "" if grouped and decimal == "." else ".")
+    if decimal == ",":
+        plain = written.str.replace(r"\.(?=\d{3}\b)", "", regex=True).str.replace(",", ".")
+    numbers = optional_module("pandas").to_numeric(plain, errors="coerce").astype(float)
+    if (bad := numbers.isna() & ~written.isin(_MISSING)).any():
+        _refuse(written[bad], "is not a number")
+    return numbers
+
+
+def _refuse(cells: Any, fault: str) -> NoReturn:
+    raise ValueError(f"On line {cells.index[0]}, {cells.iloc[0][:40]!r} {fault}.")
+
+
+def labels_of(frame: Any, positions: list[int], kind: str) -> np.ndarray:
+    """Whole numbers where the column has nothing else, and otherwise text as it was written."""
+    if (blank := frame[positions].isna().any(axis=1)).any():
+        raise ValueError(f"On line {blank.idxmax()}, the {kind} is missing.")
+    cells = functools.reduce(lambda left, right: left + "/" + right, (frame[n] for n in positions))
+    codes, distinct = cells.factorize()
+    names = [name.strip() for name in distinct]
+    if summing := [code for code, name in enumerate(names) if _SUMMARY.fullmatch(name)]:
+        _refuse(cells[np.isin(codes, summing)], f"is a summary, not a {kind}. Delete it")
+    if all(re.fullmatch(r"-?(0|[1-9]\d{0,14})(\.0*)?|-?\d\.\d*e\+\d+", name) for name in names):
+        return np.array(names, float).astype(np.int64)[codes]
+    return np.array(names)[codes]
