@@ -16,12 +16,12 @@ from jaxneuro.storage.trees import describe
 
 
 class Checkpoint:
-    """A saved fit, marked with a digest of its model, data and start."""
+    """A saved fit, marked with a digest of its model, data, start and tolerance."""
 
     def __init__(self, path: str | PathLike[str], problem: Problem, key: PRNGKeyArray) -> None:
         self.path, self.model = Path(path).expanduser(), problem.model
         arrays: dict[str, Any] = {}
-        start = problem.init, jax.random.key_data(key)
+        start = problem.init, jax.random.key_data(key), problem.tol
         data = jax.tree.leaves(problem.data), problem.data.bin_width
         outline = describe([problem.model, start, data], "", arrays)
         digest = hashlib.sha256(json.dumps(outline).encode())
@@ -36,7 +36,7 @@ class Checkpoint:
             ours = header.get("digest") == self.digest
         if not ours:
             raise ValueError(
-                f"{self.path} is not a checkpoint of this model, data, key and init, and would be "
+                f"{self.path} is not a checkpoint of this model, data, key, init and tol, and would be "
                 "overwritten. Give another path. To start from it, pass init=jn.load(path)[1]."
             )
         return files.load(self.path)[1]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxneuro.numerics.densities import positive, safe_divide
 from jaxneuro.numerics.linear import sum_of_outer_products
@@ -45,11 +45,6 @@ class Geometry(NamedTuple):
     scales: Float[Array, "neuron feature"]
     whitened_variances: Float[Array, "neuron feature"]
     whitened_prior: Float[Array, " feature"]
-
-    @property
-    def determined(self) -> Bool[Array, " feature"]:
-        """Which columns of `basis` are not zero."""
-        return self.basis.any(0)
 
 
 def geometry_of(
