@@ -14,6 +14,7 @@ import numpy as np
 
 import jaxneuro as jn
 from jaxneuro.data.checks import checked_bin_width, listed
+from jaxneuro.data.readers.counts import SUFFIXES
 from jaxneuro.data.readers.matlab import BinnedCountsError
 from jaxneuro.data.readers.phy import FILES
 from jaxneuro.evaluation.candidates import CANDIDATES, choose_candidates
@@ -95,6 +96,8 @@ def _read(file: Path, bin_width: float | None, options: dict[str, Any]) -> jn.Tr
         options["unit_column"] = False
     if options.get("unit_variable") == "none":
         options["unit_variable"] = False
+    if "axes" in options and file.suffix.lower() not in SUFFIXES:
+        raise ValueError(f"--axes applies only to counts, in {', '.join(SUFFIXES)} files.")
     if "axes" not in options and (
         file.suffix.lower() not in (".npy", ".npz") or file.name in FILES
     ):

@@ -3,6 +3,7 @@
 import warnings
 from importlib.resources import files
 
+import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -69,6 +70,16 @@ TABLES = {
     "other language": (table("Zelle;Zeit", "{u};{c}"), {}),
     "channels agree": (table("channel,unit,time", "{ch},{n},{s}"), {}),
     "chosen": (table("a,b,c", "{n},{s},{s}"), {"time_column": "b", "unit_column": 0}),
+    "SpikeInterface": (
+        table("sample_index,unit_index,segment_index", "{samples},{n},0"),
+        {"sample_rate": 30_000},
+    ),
+    "NEST": (table("sender\ttimems", "{n}\t{ms}"), {}),
+    "other times": (table("unit,spike_time,tone_time", "{u},{s},0.5"), {}),
+    "a measure in ms": (table("unit,spike,width_ms", "{u},{s},0.{i}"), {}),
+    "Phy's labels": (table("cluster_id,time,cluster_label", "{n},{s},good"), {}),
+    "wide, numbered": ("1,2,10\n.005,.01,.08\n.02,.011\n.045,.06\n.099\n", {"wide": True}),
+    "wide, zeros": ("u1,u2,u10\n.005,.01,.08\n.02,.011,0\n.045,.06,0\n.099,0,0\n", {"wide": True}),
     "wide": ("u1,u2,u10\n.005,.01,.08\n.02,.011,\n.045,.06,\n.099,,\n", {"wide": True}),
 }
 
@@ -123,6 +134,18 @@ def test_a_list_of_times_is_one_unit(tmp_path, contents):
         (table("tetrode,cluster,time", "{ch},{own},{s}"), r"unit_column=\['tetrode', 'cluster'\]"),
         (table("trial,unit,time", "{ch},{u},{s}"), "restart.*trial_window="),
         ("unit\ttime_ms\nu1\t1,250\nu1\t2,500\n", "line 2.*decimal="),
+        (table("channel,sort code,time", "{ch},{own},{s}"), "unit_column="),
+        (table("animal,unit,time", "{ch},{own},{s}"), r"unit_column=\['animal', 'unit'\]"),
+        (table("group,time", "{n},{s}"), "unit_column="),
+        (table("condition,time", "c{ch},{s}"), "unit_column="),
+        (table("block,unit,time", "{ch},{u},{s}"), "restart in each block"),
+        (table("unit,time,count", "{u},{s},{n}"), "may be bins"),
+        (table("unit,time,spike_rise_time", "{u},{s},0.{i}"), "time_column="),
+        (table("unit,time (h)", "{u},{s}"), "hours"),
+        (table("unit,time (0.1 ms)", "{u},{ms}0"), "sample_rate="),
+        (table("unit,time", "{n},{s}") + "NaN,0.1\n", "line 10, the unit is missing"),
+        (table("unit,time", "{n},{s}") + "#4,0.1\n", "line 10, '#4' could be a unit or a comment"),
+        ("# unit 1\n0.1\n0.3\n# unit 2\n0.2\n", "start again.*line 5"),
         ("", "no spike times"),
         ("unit,time\n", "no spike times"),
         (b"PK\x03\x04" + bytes(range(256)), "not text"),
@@ -150,6 +173,23 @@ def test_arguments_settle_ambiguous_tables(tmp_path):
     data = jn.read_spikes(path, trial_window=(0, 0.08)).bin(0.04)
     assert_array_equal(data.counts[..., 0], [[1, 1], [0, 0], [2, 0]])
     assert data.mask is None and data.trial_info["trial"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("cell", ["#{n}", "1.{n:02}e+00"])
+def test_unusual_ids_stay_apart(tmp_path, cell):
+    assert_array_equal(counts_of(written(tmp_path, table("unit,time", cell + ",{s}"))), COUNTS)
+
+
+@pytest.mark.parametrize(("header", "scale"), [("a (ms),b (ms)", 1e-3), ("MS_a,MS_b", 1)])
+def test_a_wide_header_may_name_the_unit_of_time(tmp_path, header, scale):
+    spikes = jn.read_spikes(written(tmp_path, header + "\n0.5,1.5\n2.5\n3.5\n4.5\n"), wide=True)
+    assert_allclose(np.concatenate(spikes.times) / scale, [0.5, 2.5, 3.5, 4.5, 1.5])
+
+
+def test_other_columns_about_trials_lose_no_silent_trial(tmp_path):
+    path = written(tmp_path, "session,trial,trial_outcome,time\n1,1,hit,0.01\n1,3,miss,0.03\n")
+    data = jn.read_spikes(path, trial_window=(0, 0.04)).bin(0.04)
+    assert data.counts.ravel().tolist() == [1, 0, 1]
 
 
 def test_the_grasshopper_needs_its_time_unit():
@@ -230,6 +270,10 @@ MATLAB = {
     "struct array": {"units": np.array([(t, 1.0) for t in TRAINS], [("times", "O"), ("x", "O")])},
     "flat": {"spike_times_ms": MILLISECONDS[:, None], "spike_clusters": NUMBERS * 1.0},
     "beside a clock": {"st": SECONDS, "clu": NUMBERS, "time": np.arange(100) / 1000},
+    "decoys": {"units": cells(TRAINS), "tone_times": SECONDS, "spike_width": [0.3, 0.5, 0.4]},
+    "CellExplorer": {"spikes": {"times": cells(TRAINS), "ts": cells(3e4 * t for t in TRAINS)}},
+    "text ids": {"spike_times": SECONDS, "unit": cells(UNITS)},
+    "templates too": {"st": SECONDS, "clu": NUMBERS, "spike_templates": NUMBERS % 2},
     "two columns": {"data": np.column_stack([NUMBERS, SECONDS])},
 }
 
@@ -249,6 +293,45 @@ def test_ambiguous_or_damaged_matlab_files(tmp_path):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(ValueError, match="truncated"):
         jn.read_spikes(path)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"spikes": cells(TRAINS * 2).reshape(2, 3), "tone": SECONDS}, "grid of cells"),
+        ({"trials": {"spike_times": cells(TRAINS)}}, "trials, not units"),
+        ({"spike_times": SECONDS, "spike_clusters": NUMBERS[1:]}, "unit_variable="),
+        ({"spikes": {"times": SECONDS}, "clusters": NUMBERS}, "unit_variable="),
+        ({"spikes": np.arange(100) % 7 == 0}, "read_counts"),
+    ],
+)
+def test_matlab_layouts_that_would_be_misread(tmp_path, variables, message):
+    savemat(tmp_path / "file.mat", variables)
+    with pytest.raises(ValueError, match=message):
+        jn.read_spikes(tmp_path / "file.mat", time_unit="s")
+
+
+def test_a_grid_of_cells_is_refused_in_version_7_3(tmp_path):
+    with h5py.File(path := tmp_path / "file.mat", "w", userblock_size=512) as file:
+        links = [file.create_dataset(f"#refs#/{n}", data=SECONDS + n).ref for n in range(6)]
+        file["spikes"] = np.array(links, h5py.ref_dtype).reshape(2, 3)
+    with path.open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
+    with pytest.raises(ValueError, match="grid of cells"):
+        jn.read_spikes(path)
+
+
+@pytest.mark.parametrize("padding", [0, np.nan])
+def test_padded_times_are_never_counts(tmp_path, padding):
+    matrix = np.array([np.r_[MILLISECONDS[:n], [padding] * (8 - n)] for n in (8, 3, 6)])
+    for each in (matrix, matrix.T):
+        savemat(path := tmp_path / "file.mat", {"spikes": each})
+        spikes = jn.read_spikes(path, time_unit="ms")
+        assert_allclose(np.concatenate(spikes.times), np.r_[SECONDS, SECONDS[:3], SECONDS[:6]])
+    np.save(tmp_path / "times.npy", np.arange(600) ** 2)
+    for each in (path, tmp_path / "times.npy"):
+        with pytest.raises(ValueError, match="only rises"):
+            jn.read_counts(each, bin_width=0.1)
 
 
 def test_counts_are_oriented_or_refused(tmp_path):
@@ -303,6 +386,8 @@ def test_pynapple_objects():
     assert by_trial.trial_info["side"].tolist() == ["L", "R"]
     assert_array_equal(jn.spikes(trains[1]).times, TRAINS[:1])
     assert jn.spikes(trains).unit_ids.tolist() == [1, 2, 10]
+    with pytest.raises(ValueError, match="to_tsgroup"):
+        jn.spikes(group.to_tsd())
 
 
 def test_neo_objects_keep_their_unit_and_their_trials():
@@ -319,3 +404,7 @@ def test_neo_objects_keep_their_unit_and_their_trials():
         assert data.unit_ids.tolist() == ["n0", "n1", "n2"] and data.mask is None
     assert len(data) == 2
     assert_allclose(jn.spikes(trains[0]).times, TRAINS[:1])
+    assert_allclose(jn.spikes(list(trains[0])).times, TRAINS[:1])
+    assert_allclose(jn.spikes([[], trains[1]]).times[1], TRAINS[1])
+    with pytest.raises(ValueError, match="units or trials"):
+        jn.spikes({"a": trains, "b": trains})

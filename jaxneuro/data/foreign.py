@@ -9,6 +9,11 @@ from jaxneuro.data.intervals import as_seconds
 
 def foreign_arguments(times: Any) -> dict[str, Any] | None:
     """The arguments of `jn.spikes` that such an object stands for, or None for any other."""
+    if hasattr(times, "time_support") and hasattr(times, "d"):
+        raise ValueError(
+            "times is a pynapple series with values. Use .to_tsgroup() if they are unit ids, "
+            "jn.trials if they are counts, or .t for the times alone."
+        )
     if hasattr(times, "time_support"):
         return _pynapple([times] if hasattr(times, "t") else times)
     if hasattr(times, "segments"):
@@ -20,8 +25,14 @@ def foreign_arguments(times: Any) -> dict[str, Any] | None:
     if isinstance(times, list | tuple) and times and hasattr(times[0], "time_support"):
         return _pynapple(times)
     if isinstance(times, dict) and (found := foreign_arguments(list(times.values()))):
+        if found.get("tables"):
+            raise ValueError("Are the keys of times units or trials? Give a list for each trial.")
         return found | {"unit_ids": list(times)}
-    return _neo([trains]) if (trains := _trains(times)) else None
+    if trains := _trains(times):
+        return _neo([trains])
+    if isinstance(times, list | tuple) and any(hasattr(each, "rescale") for each in times):
+        return {"times": [in_seconds(each) for each in times]}
+    return None
 
 
 def _pynapple(group: Any) -> dict[str, Any]:
@@ -39,7 +50,7 @@ def _trains(values: Any) -> list:
     """The Neo spike trains of a segment or a list, or none."""
     values = getattr(values, "spiketrains", values)
     is_list = isinstance(values, list | tuple) or type(values).__name__ == "SpikeTrainList"
-    if is_list and len(values) and hasattr(values[0], "rescale") and np.ndim(values[0]):
+    if is_list and len(values) and all(hasattr(v, "rescale") and np.ndim(v) for v in values):
         return list(values)
     return []
 
@@ -49,8 +60,10 @@ def _neo(trials: list[list]) -> dict[str, Any]:
     if len({len(trains) for trains in trials}) != 1 or not trials[0]:
         raise ValueError("Every Neo segment needs the same units, with one spike train for each.")
     if not hasattr(trials[0][0], "t_start"):  # Bare quantities.
-        return {"times": [_seconds(train) for train in trials[0]]}
-    spans = np.array([[[_seconds(s.t_start), _seconds(s.t_stop)] for s in each] for each in trials])
+        return {"times": [in_seconds(train) for train in trials[0]]}
+    spans = np.array(
+        [[[in_seconds(s.t_start), in_seconds(s.t_stop)] for s in each] for each in trials]
+    )
     starts, stops = spans[..., 0].min(1), spans[..., 1].max(1)
     shifts = np.arange(len(trials)) * np.ceil(stops.max() - starts.min() + 1)
     shifts *= (starts[1:] < stops[:-1]).any()
@@ -59,7 +72,7 @@ def _neo(trials: list[list]) -> dict[str, Any]:
     table = {"start_time": starts + shifts, "stop_time": stops + shifts}
     return {
         "times": [
-            np.concatenate([_seconds(s) + shift for s, shift in zip(own, shifts, strict=True)])
+            np.concatenate([in_seconds(s) + shift for s, shift in zip(own, shifts, strict=True)])
             for own in by_unit
         ],
         "unit_ids": names if all(names) and len(set(names)) == len(names) else None,
@@ -68,6 +81,8 @@ def _neo(trials: list[list]) -> dict[str, Any]:
     }
 
 
-def _seconds(quantity: Any) -> np.ndarray:
-    magnitude = as_seconds("times", quantity.magnitude)
-    return magnitude * float(quantity.units.rescale("s").magnitude)
+def in_seconds(times: Any) -> np.ndarray:
+    """Times that carry no unit are seconds already."""
+    if not hasattr(times, "rescale"):
+        return as_seconds("times", times)
+    return as_seconds("times", times.magnitude) * float(times.units.rescale("s").magnitude)

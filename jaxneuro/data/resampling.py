@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxneuro.data.checks import refuse_entries
-from jaxneuro.data.intervals import as_seconds
+from jaxneuro.data.foreign import in_seconds
 from jaxneuro.data.padding import as_array
 from jaxneuro.data.trials import Trials
 
@@ -35,7 +35,7 @@ def resample(
         raise ValueError("like has lost its times in a JAX transformation. Resample before that.")
     if method not in ("linear", "hold"):
         raise ValueError(f'method must be "linear" or "hold", not {method!r}.')
-    times, values = as_seconds("times", times).ravel(), as_array("values", values).astype(float)
+    times, values = in_seconds(times).ravel(), as_array("values", values).astype(float)
     if values.ndim not in (1, 2) or len(values) != len(times) or len(times) < 2:
         raise ValueError(
             f"values has shape {values.shape}, and times has {len(times)} entries. Give a row of "
@@ -43,7 +43,16 @@ def resample(
         )
     rising = np.append(True, np.diff(times) >= 0) & np.isfinite(times)
     refuse_entries("times", times, ~rising, "Give finite times in order.", ("sample",))
+    if times[0] == times[-1]:
+        raise ValueError(f"times are all {times[0]:g}. Give at least two different ones.")
     period = np.median(np.diff(np.unique(times)))
+    # Milliseconds would cover every bin, with the first thousandth of the signal.
+    span = np.ptp(left) + like.bin_width
+    if max_gap is None and period > 0.9 and np.ptp(times) > 300 * span:
+        raise ValueError(
+            f"times spans {np.ptp(times):g} in steps of {period:g}, but the bins span {span:g} s. "
+            "Give seconds, not milliseconds or samples. If these are seconds, give max_gap=."
+        )
     times = np.concatenate(
         [[times[0] - period * (method == "linear")], times, [times[-1] + period]]
     )

@@ -11,6 +11,7 @@ from jaxneuro.data.checks import optional_module
 from jaxneuro.data.readers.text import Text
 
 _MISSING = ["", "nan", "NaN", "NA", "N/A", "#N/A"]
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.0*)?|-?\d\.\d*e\+(0?\d|1[0-4])")
 _SUMMARY = re.compile(r"(grand |sub)?(total|sum|mean|average|count)s?:?", re.IGNORECASE)
 
 
@@ -72,10 +73,21 @@ def labels_of(frame: Any, positions: list[int], kind: str) -> np.ndarray:
     if (blank := frame[positions].isna().any(axis=1)).any():
         raise ValueError(f"On line {blank.idxmax()}, the {kind} is missing.")
     cells = functools.reduce(lambda left, right: left + "/" + right, (frame[n] for n in positions))
+    if cells.empty:
+        raise ValueError("It holds no spike times.")
     codes, distinct = cells.factorize()
     names = [name.strip() for name in distinct]
     if summing := [code for code, name in enumerate(names) if _SUMMARY.fullmatch(name)]:
         _refuse(cells[np.isin(codes, summing)], f"is a summary, not a {kind}. Delete it")
-    if all(re.fullmatch(r"-?(0|[1-9]\d{0,14})(\.0*)?|-?\d\.\d*e\+\d+", name) for name in names):
+    if (marked := np.char.startswith(names, "#")).any() and not marked.all():
+        _refuse(cells[marked[codes]], f'could be a {kind} or a comment. Start comments with "# "')
+    whole = np.array([_is_whole(name) for name in names])
+    if whole.all():
         return np.array(names, float).astype(np.int64)[codes]
+    if whole.any() and np.isin(names, _MISSING)[~whole].all():
+        raise ValueError(f"On line {cells[~whole[codes]].index[0]}, the {kind} is missing.")
     return np.array(names)[codes]
+
+
+def _is_whole(name: str) -> bool:
+    return bool(_PLAIN_NUMBER.fullmatch(name)) and float(name).is_integer()

@@ -15,6 +15,7 @@ _SPELLINGS = {
     "us": r"[uµμ](s|secs?)|micro(s|secs?|seconds?)?",
     "ns": r"ns|nsecs?|nano(s|secs?|seconds?)?",
     "min": r"mins?|minutes?",
+    "hours": r"h|hrs?|hours?",
     "samples": r"samples?|frames?|ticks?|idx|index|indices",
 }
 _MEND = f"Give time_unit= (one of {', '.join(TICKS_PER_SECOND)}), or sample_rate= for samples."
@@ -26,7 +27,7 @@ def words_of(name: str) -> list[str]:
 
 
 def unit_named_by(name: str) -> str | None:
-    words = words_of(name.replace("(s)", " s"))
+    words = words_of(re.sub(r"(?i)(time|stamp|\bt)(?=(ms|us|sec)\b)", r"\1 ", name))
     named = [unit for unit, form in _SPELLINGS.items() if any(re.fullmatch(form, w) for w in words)]
     return named[-1] if named else None
 
@@ -38,6 +39,8 @@ def ticks_per_second(name: str, time_unit: str | None, sample_rate: float | None
     unit = unit_named_by(name if time_unit is None else str(time_unit))
     if sample_rate is not None or not (unit or time_unit):
         return sample_rate
+    if time_unit is None and re.search(r"[(\[]\s*(?!1 ?[a-z])[\d.]", name):
+        raise ValueError(f"{name!r} names a multiple of a unit. Give sample_rate=, in Hz.")
     if unit is None or unit not in TICKS_PER_SECOND:
         raise ValueError(f"The times are in {time_unit or unit!r}. {_MEND}")
     return TICKS_PER_SECOND[unit]

@@ -8,24 +8,47 @@ import numpy as np
 from jaxneuro.data.readers.clocks import unit_named_by, words_of
 
 _TIME = r"t|ts|st|(spi?ke?)?(times?|timestamps?)(ms|us|s|sec)?"
-_EVENTS = {"start", "stop", "end", "onset", "offset", "trial", "stim", "stimulus", "unit", "cue"}
-_UNIT = r"(spike)?(unit|cluster|clu|neuron|cell)s?(id|ids|no|num|number|name)?"
+_EVENTS = r"start|stop|end|onset|offset|trial|stim|stimulus|unit|cue|reward|lick|reaction"
+_SPIKE = r"spi?ke?s?(times?)?"
+_ID = r"ids?|idx|index|no|nr|num|number|name"
+_UNIT = rf"(spike)?(unit|cluster|clu|neuron|cell|sender|gid)s?({_ID})?"
 _SITE = r"(channel|chan|ch|electrode|tetrode|shank|probe)s?(id)?"
-_TRIAL = r"(trial|sweep|repeat|repetition|session)s?(id|no|num|number)?"
-_MEASURES = r"amp|amplitudes?|depth|width|quality|type|group|index|unnamed"
+_SOURCE = r"(animal|subject|mouse|rat|monkey|area|region|file)(id|name)?"
+_TRIAL = rf"(trial|sweep|rep|repeat|repetition|session|block|segment|run)s?({_ID})?"
+_MEASURES = r"amp|amplitudes?|depth|width|quality"
+_ROW_NUMBERS = r"index|unnamed"
+_CATEGORIES = rf"type|group|condition|stim|stimulus|{_SOURCE}"
 
 
 def _says(pattern: str, name: str) -> bool:
     return any(re.fullmatch(pattern, word) for word in words_of(name))
 
 
-def names_times(name: str) -> bool:
+def _says_only(pattern: str, name: str) -> bool:
     words = words_of(name)
+    return bool(words) and all(re.fullmatch(pattern, word) for word in words)
+
+
+def names_times(name: str) -> bool:
     if _says(_TIME, name):
-        return not _EVENTS & set(words)
-    # "seconds" or "sample_index" will do, but not the "index" of a data frame.
-    plain = not (_says(_UNIT, name) or _says(_SITE, name) or _says(_TRIAL, name))
-    return plain and unit_named_by(name) is not None and bool({*words} - {"index", "idx", "spike"})
+        return not _says("unit" if _says(_SPIKE, name) else _EVENTS, name)
+    # "seconds" or "sample_index" will do, but not "width_ms" or the "index" of a data frame.
+    words = [word for word in words_of(name) if not re.fullmatch(f"{_SPIKE}|{_ID}|in", word)]
+    return bool(words) and all(map(unit_named_by, words))
+
+
+def says_only_spike_times(name: str) -> bool:
+    """As "spikes" and "spike_time_ms" do, and "spike_width" and "tone_times" do not."""
+    return _says_only(f"{_TIME}|(spi?ke?s?)?(train|count|data)?s?|all|sorted|ms|us|sec", name)
+
+
+def names_groups(name: str) -> bool:
+    """Whether units may be numbered, or times restart, within each of its values."""
+    return _says(f"{_SITE}|{_SOURCE}|{_TRIAL}", name)
+
+
+def names_trials(name: str) -> bool:
+    return _says(_TRIAL, name)
 
 
 def names_units(name: str) -> bool:
@@ -52,6 +75,13 @@ class Columns(NamedTuple):
             return self.position("time_column", choice)
         found = self._named(names_times)
         found = [n for n in found if _says(_TIME, self.names[n])] or found
+        own = self._named(lambda name: _says(_SPIKE, name) and says_only_spike_times(name))
+        found = [n for n in found if n in own] or found
+        if counts := self._named(lambda name: _says("counts?|nspikes", name)):
+            raise ValueError(
+                f"With {self.names[counts[0]]!r}, its rows may be bins, whose counts belong in "
+                "jn.trials. If each row is one spike, give time_column=."
+            )
         if not found:
             found = [n for n in self._others() if np.isfinite(self.numbers[:, n]).any()]
             found = [n for n in found if not self.is_label(n)] if len(found) > 1 else found
@@ -68,23 +98,33 @@ class Columns(NamedTuple):
         if choice is not None:
             choices = choice if isinstance(choice, list | tuple) else [choice]
             return [self.position("unit_column", each) for each in choices]
-        found = self._named(names_units) or self.sites()
-        if not found:
-            rest = [n for n in self._others() if n != time and not names_times(self.names[n])]
-            unsure = [n for n in rest if not self.is_label(n) or self._has_other_name(n)]
-            found = rest + unsure
-        if len(found) > 1:
+        found = self._named(names_units)
+        found = [n for n in found if not _says("label", self.names[n])] or found
+        rest = [n for n in self._others() if n != time and not names_times(self.names[n])]
+        unsure = False
+        if not found and (sites := self._named(lambda name: _says(_SITE, name))):
+            # Another label, such as a sort code, may tell a channel's units apart.
+            found = sites + [n for n in rest if self.is_label(n)]
+        elif not found:
+            found = rest
+            unsure = any(not self.is_label(n) or self._has_other_name(n) for n in rest)
+        if len(found) > 1 or unsure:
             raise ValueError(
                 f"Which column holds the units? Give unit_column=, or False if all spikes are one "
                 f"unit's: {self._listing()}."
             )
         return found
 
-    def sites(self) -> list[int]:
-        return self._named(lambda name: _says(_SITE, name))
+    def sources(self) -> list[int]:
+        """Those within which units may be numbered afresh."""
+        return self._named(lambda name: _says(f"{_SITE}|{_SOURCE}", name))
 
     def trials(self) -> list[int]:
-        return self._named(lambda name: _says(_TRIAL, name) and not _says(f"{_TIME}|type", name))
+        plain = self._named(lambda name: _says_only(f"{_TRIAL}|{_ID}|in", name))
+        found = self._named(lambda name: names_trials(name) and not _says(f"{_TIME}|type", name))
+        return [n for n in found if n in plain] or [
+            n for n in found if _says(f"trials?({_ID})?", self.names[n])
+        ]
 
     def _named(self, test: Any) -> list[int]:
         return [position for position, name in enumerate(self.names) if test(name)]
@@ -92,7 +132,8 @@ class Columns(NamedTuple):
     def _others(self) -> list[int]:
         """Those that no name explains. A blank name beside others heads a data frame's index."""
         known = f"{_UNIT}|{_SITE}|{_TRIAL}|{_MEASURES}"
-        return self._named(lambda name: not _says(known, name) and (name or not any(self.names)))
+        rest = self._named(lambda name: not _says(known, name) and (name or not any(self.names)))
+        return [n for n in rest if self.is_label(n) or not _says(_ROW_NUMBERS, self.names[n])]
 
     def is_label(self, position: int) -> bool:
         """Text, or whole numbers that repeat."""
@@ -102,11 +143,8 @@ class Columns(NamedTuple):
 
     def _has_other_name(self, position: int) -> bool:
         name = self.names[position]
-        return (
-            bool(name)
-            and np.isfinite(self.numbers[:, position]).any()
-            and not _says("id|label|name", name)
-        )
+        is_numeric = bool(name) and np.isfinite(self.numbers[:, position]).any()
+        return _says(_CATEGORIES, name) or (is_numeric and not _says("id|label|name", name))
 
     def _listing(self) -> str:
         if any(self.names):

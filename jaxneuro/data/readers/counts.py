@@ -9,7 +9,7 @@ import numpy as np
 from jaxneuro.data.arrays import trials
 from jaxneuro.data.checks import naming_file
 from jaxneuro.data.readers.clocks import words_of
-from jaxneuro.data.readers.variables import choose, holds_counts, load_variables
+from jaxneuro.data.readers.variables import choose, holds_counts, load_variables, padded_trains
 from jaxneuro.data.trials import Trials
 
 SUFFIXES = (".npy", ".npz", ".mat")
@@ -44,15 +44,34 @@ def _read(path: Path, bin_width: float, axes: Any, variable: str | None) -> Tria
         variables,
         "variable",
         variable,
-        lambda name, value: holds_counts(value),
-        lambda name, value: isinstance(value, np.ndarray) and value.size > 1,
+        lambda name, value: holds_counts(value) and _num_axes(value) > 1,
+        lambda name, value: _is_numeric(value) and value.size > 1,
     )
     counts = variables[name]
+    if not isinstance(counts, list) and not _is_numeric(counts):
+        raise ValueError(f"{name} is not an array of numbers, or a list of cells that are.")
     if not isinstance(counts, list):
+        if _are_times(counts):
+            raise ValueError(f"{name} only rises, as times do. Pass spike times to jn.spikes.")
         return trials(_oriented(counts, axes), bin_width=bin_width)
     if not all(cell.ndim == 2 for cell in counts):
         raise ValueError(f"The cells of {name} are not matrices. Read times with jn.read_spikes.")
     return trials([_oriented(cell, axes or "?")[0] for cell in counts], bin_width=bin_width)
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def _num_axes(value: Any) -> int:
+    return (value[0] if isinstance(value, list) else value).ndim
+
+
+def _are_times(values: np.ndarray) -> bool:
+    if values.size == max(values.shape, default=0) >= 20:
+        flat = values.ravel()
+        return bool((flat[1:] >= flat[:-1]).all() and 2 * len(np.unique(flat)) > len(flat))
+    return padded_trains(values) is not None
 
 
 def _oriented(counts: np.ndarray, axes: Any) -> np.ndarray:

@@ -7,8 +7,23 @@ import numpy as np
 
 from jaxneuro.data.checks import naming_file
 from jaxneuro.data.readers.clocks import timed_spikes, words_of
-from jaxneuro.data.readers.columns import Columns, names_times, names_units
-from jaxneuro.data.readers.variables import Variables, choose, holds_counts, load_variables, outline
+from jaxneuro.data.readers.columns import (
+    Columns,
+    names_groups,
+    names_times,
+    names_trials,
+    names_units,
+    says_only_spike_times,
+)
+from jaxneuro.data.readers.variables import (
+    GRID,
+    Variables,
+    choose,
+    holds_counts,
+    load_variables,
+    outline,
+    padded_trains,
+)
 from jaxneuro.data.spikes import Spikes
 
 
@@ -27,15 +42,22 @@ def read_matlab(
 ) -> Spikes:
     """A cell or struct array with a vector for each unit, or one vector and each spike's unit."""
     variables = load_variables(path)
+    possible = {name for name, value in variables.items() if _may_be_spikes(value)}
     name = choose(
         variables,
         "variable",
         variable,
-        lambda name, value: _says_spikes(name) and _says_times(name) and _may_be_spikes(value),
-        lambda name, value: (_says_spikes(name) or _says_times(name)) and _may_be_spikes(value),
-        lambda name, value: _may_be_spikes(value),
+        lambda name, _: name in possible and name.split(".")[-2:] == ["spikes", "times"],
+        lambda name, _: name in possible and _says_spikes(name) and _says_times(name),
+        lambda name, value: name in possible and _is_plainly_named(name, value),
+        lambda name, _: name in possible,
     )
     times = variables[name]
+    if times is GRID:
+        raise ValueError(
+            f"{name} is a grid of cells, such as trials by units. Put its times on one clock, and "
+            "pass them to jn.spikes."
+        )
     if holds_counts(times):
         raise BinnedCountsError(f"{name} holds binned counts. Read them with jn.read_counts.")
     clock = name.rpartition(".")[2], time_unit, sample_rate
@@ -44,12 +66,19 @@ def read_matlab(
         labels = [n for n in (0, 1) if Columns(["", ""], table).is_label(n)]
         if len(labels) == 1:
             return timed_spikes(*clock, table[:, 1 - labels[0]], table[:, labels[0]].astype(int))
+    if not isinstance(times, list):
+        times = padded_trains(times) or times
+    if isinstance(times, list) and variable is None and names_trials(name):
+        raise ValueError(
+            f"{name} seems to hold trials, not units. Put them on one clock for jn.spikes, or give "
+            f"variable={name!r} if each is a unit."
+        )
     if any(cell.ndim > 1 and cell.size for cell in (times if isinstance(times, list) else [times])):
         raise ValueError(
             f"{name} holds a matrix, whose layout is not plain. Pass its times to jn.spikes."
         )
     times = [cell.ravel() for cell in times] if isinstance(times, list) else times.ravel()
-    return timed_spikes(*clock, times, *_units(variables, name, len(times), unit_variable))
+    return timed_spikes(*clock, times, *_units(variables, name, times, unit_variable))
 
 
 def _says_spikes(name: str) -> bool:
@@ -60,40 +89,58 @@ def _says_times(name: str) -> bool:
     return names_times(name.rpartition(".")[2])
 
 
+def _is_plainly_named(name: str, value: Any) -> bool:
+    last = name.rpartition(".")[2]
+    return says_only_spike_times(last) or (names_units(last) and isinstance(value, list))
+
+
 def _may_be_spikes(value: Any) -> bool:
     """Not a setting, and not the even ticks of a clock."""
     if isinstance(value, list):
         return any(cell.size > 1 for cell in value)
+    if value.dtype.kind in "SU":
+        return False
     if value.ndim != 1 or value.size < 20:
         return value.size > 1
     steps = np.diff(value.astype(float))
     return bool(np.ptp(steps) > 0.05 * abs(steps.mean()))
 
 
-def _units(variables: Variables, name: str, size: int, choice: str | bool | None) -> list:
-    """The unit of each spike, or of each cell, from a variable beside the times."""
+def _units(variables: Variables, name: str, times: Any, choice: str | bool | None) -> list:
+    """The unit of each spike, or of each cell, from another variable."""
     if choice is False:
         return []
-    labels = {other: _labels(value, size) for other, value in variables.items() if other != name}
-    usable = {other: values for other, values in labels.items() if values is not None}
+    others = {other: _labels(value) for other, value in variables.items() if other != name}
+    usable = {other: values for other, values in others.items() if values.shape == (len(times),)}
     if choice is not None:
         return [usable[choose(usable, "unit_variable", str(choice))]]
-    beside = [other for other in usable if other.rpartition(".")[0] == name.rpartition(".")[0]]
-    named = [other for other in beside if names_units(other.rpartition(".")[2])]
-    if len(named) == 1 and len(beside) == 1:
-        return [usable[named[0]]]
-    if isinstance(variables[name], list):  # Ids only name the cells, so none can be misread.
+    parent = name.rpartition(".")[0]
+    beside = {
+        other: other.rpartition(".")[2] for other in usable if other.rpartition(".")[0] == parent
+    }
+    named = [other for other, last in beside.items() if names_units(last)]
+    if isinstance(times, list):  # Ids only name the cells, so none can be misread.
         return [usable[other] for other in named if len(named) == 1]
-    if beside:
+    if len(named) == 1 and not any(map(names_groups, beside.values())):
+        return [usable[named[0]]]
+    # Labels that lie elsewhere, or have the wrong length, still show that there are several units.
+    suspects = {
+        other: values
+        for other, values in others.items()
+        if (other in beside and values.dtype.kind != "f")
+        or (values.size > 1 and names_units(other.rpartition(".")[2]))
+    }
+    if suspects:
         raise ValueError(
-            f"Which variable gives each spike's unit? Give unit_variable=, of "
-            f"{outline({other: usable[other] for other in beside})}, or False for one unit."
+            f"Which variable gives the unit of each of the {len(times)} spikes? Give "
+            f"unit_variable=, of {outline(suspects)}, or False for one unit."
         )
     return []
 
 
-def _labels(value: Any, size: int) -> np.ndarray | None:
+def _labels(value: Any) -> np.ndarray:
     if isinstance(value, list) and any(cell.ndim for cell in value):
-        return None
-    values = np.asarray(value, float)
-    return values.astype(int) if values.shape == (size,) and (values % 1 == 0).all() else None
+        return np.empty(0)
+    values = np.asarray(value)
+    is_whole = values.ndim == 1 and values.dtype.kind in "biuf" and (values % 1 == 0).all()
+    return values.astype(int) if is_whole else values

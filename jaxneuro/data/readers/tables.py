@@ -1,5 +1,6 @@
 """Spike times from CSV, TSV and plain text."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from jaxneuro.data.checks import naming_file
 from jaxneuro.data.readers.cells import labels_of, numbers_of, read_frame, sampled_numbers
 from jaxneuro.data.readers.clocks import ticks_per_second, timed_spikes
 from jaxneuro.data.readers.columns import Columns
-from jaxneuro.data.readers.text import read_text
+from jaxneuro.data.readers.text import Text, read_text
 from jaxneuro.data.spikes import Spikes
 from jaxneuro.data.trains import spikes
 
@@ -29,17 +30,15 @@ def read_table(
     """One row for each spike, or with `wide` one column for each unit."""
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
-    text = read_text(path, decimal)
+    text = read_text(path, decimal, wide)
     columns = Columns(text.names, sampled_numbers(text))
     clock = time_unit, sample_rate
-    one_line = len(text.sample) == 1 and not any(text.names) and len(text.names) > 2
-    if wide or one_line:
+    if wide:
+        return _read_wide(text, decimal, *clock)
+    if len(text.sample) == 1 and not any(text.names) and len(text.names) > 2:
         frame = read_frame(text, [], decimal)
-        kept = [n for n, name in enumerate(text.names) if name or not any(text.names)]
-        trains = [numbers_of(frame[n], text, decimal).dropna().to_numpy() for n in kept]
-        if not wide:
-            return timed_spikes("", *clock, np.concatenate(trains))
-        return timed_spikes("", *clock, trains, [text.names[n] or n for n in kept])
+        line = [numbers_of(frame[n], text, decimal).dropna() for n in frame]
+        return timed_spikes("", *clock, np.concatenate(line))
 
     time = columns.time(time_column)
     of_units = columns.units(unit_column, time)
@@ -47,8 +46,14 @@ def read_table(
     times = numbers_of(frame[time], text, decimal).to_numpy()
     if unit_column is None:
         _refuse_shared_ids(frame, columns, of_units)
+        if not of_units and (restarts := (np.diff(times) < 0) & (np.diff(frame.index) > 1)).any():
+            raise ValueError(
+                f"Times start again after a break, on line {frame.index[1:][restarts][0]}. Add a "
+                "column of units or trials, or give unit_column=False if all are one unit's."
+            )
     units = [labels_of(frame, of_units, "unit")] if of_units else []
     of_trials = [n for n in columns.trials() if n not in of_units]
+    of_trials = [n for n in of_trials if frame[n].nunique() > 1] or of_trials
     if trial_window is not None and not of_trials:
         raise ValueError("trial_window= needs a column named trial.")
     if trial_window is not None:
@@ -62,9 +67,26 @@ def read_table(
     return timed_spikes(text.names[time], *clock, times, *units)
 
 
+def _read_wide(
+    text: Text, decimal: str | None, time_unit: str | None, sample_rate: float | None
+) -> Spikes:
+    if text.delimiter is None and len({*map(len, text.sample)}) > 1:
+        raise ValueError("Spaces do not show which columns a short row fills. Save it as CSV.")
+    frame = read_frame(text, [], decimal)
+    kept = [n for n, name in enumerate(text.names) if name or not any(text.names)]
+    # Short columns are padded with blanks, NaN or zeros.
+    trains = [np.trim_zeros(numbers_of(frame[n], text, decimal).dropna().values, "b") for n in kept]
+    names = [text.names[n] or str(n) for n in kept]
+    ids = [*map(int, names)] if all(re.fullmatch(r"0|[1-9]\d*", n) for n in names) else names
+    # Only an ending that all share gives the unit of time: "MS_1" is a neuron.
+    endings = {"".join(re.findall(r"[(\[_ ]([a-zµμ]+)[)\]]?$", name)) for name in names}
+    ending = endings.pop() if len(endings) == 1 else ""
+    return timed_spikes(ending, time_unit, sample_rate, trains, ids)
+
+
 def _refuse_shared_ids(frame: Any, columns: Columns, of_units: list[int]) -> None:
     """Sorters that number units within each channel would have different neurons merged."""
-    for site in set(columns.sites()) - set(of_units):
+    for site in set(columns.sources()) - set(of_units) if of_units else ():
         if frame.groupby(of_units, observed=True)[site].nunique().max() > 1:
             both = [columns.names[n] for n in (site, *of_units)]
             raise ValueError(

@@ -12,7 +12,8 @@ from jaxneuro.data.readers.columns import names_times
 
 MAX_BYTES = 2e9
 _NUM_SAMPLED, _MOST_TITLE_LINES = 1000, 100
-_COMMENT = re.compile(r"^[ \t]*([#%](?![,;\t])|```).*", re.MULTILINE)
+# "#" may also head a column, or start an id such as "#1".
+_COMMENT = re.compile(r"^[ \t]*([#%](?![,;\t]|\d+[,;\t]|\d+ +[\d.]+$)|```).*", re.MULTILINE)
 _NUMBER = re.compile(r"[-+−]?[.,]?\d|nan$", re.IGNORECASE)
 
 
@@ -26,7 +27,7 @@ class Text(NamedTuple):
     sample: list[list[str]]
 
 
-def read_text(path: Path, decimal: str | None) -> Text:
+def read_text(path: Path, decimal: str | None, wide: bool) -> Text:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"It is larger than the limit of {MAX_BYTES / 1e9:g} GB for tables.")
     encodings = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
@@ -42,18 +43,25 @@ def read_text(path: Path, decimal: str | None) -> Text:
     if not body:
         raise ValueError("It holds no spike times.")
 
+    # Titles lie at the top, but only there are all the columns of a wide table filled.
     delimiter = _delimiter(body[len(body) // 2 :], lines, decimal)
-    rows = [_cells(re.sub(r"^\s*[#%](?![,;\t]) *", "", line), delimiter) for line in lines]
     widths = [len(_cells(line, delimiter)) for line in body]
-    width = max(reversed(widths), key=widths.count)
-    header = _header(rows, [bool(_COMMENT.match(line)) for line in lines], width)
+    if wide and widths[-1] == 1:
+        fullest = max(body, key=lambda line: len(re.findall(r"\d+", line)))
+        delimiter = _delimiter([fullest], lines, decimal)
+        widths = [len(_cells(line, delimiter)) for line in body]
+    rows = [_cells(line, delimiter) for line in map(_uncommented, lines)]
+    width = max(widths) if wide else max(reversed(widths), key=widths.count)
+    commented = [bool(_COMMENT.match(line)) for line in lines]
+    header = _header(rows, commented, width)
+    if wide and header is None and _numbers_units(rows[first := lines.index(body[0])], body[1:]):
+        header = first
     names, start = ([], 0) if header is None else (rows[header], header + 1)
     if names and start < len(rows) and _gives_units(names, rows[start]):
         pairs = zip(names, rows[start], strict=True)
         names = [f"{name} {unit}" if names_times(name) else name for name, unit in pairs]
         start += 1
-    pairs = zip(rows[start:], lines[start:], strict=True)
-    sample = [row for row, line in pairs if any(row) and not _COMMENT.match(line)]
+    sample = [rows[n] for n in range(start, len(rows)) if any(rows[n]) and not commented[n]]
     # R heads no column of row names, and some programs end each row with a delimiter.
     spare = [""] * (width - len(names))
     names = names + spare if not any(row[-1] for row in sample) else spare + names
@@ -75,6 +83,18 @@ def _delimiter(body: list[str], lines: list[str], decimal: str | None) -> str | 
     if 2 * sum("," in line for line in unquoted) > len(body) and not decimal_commas:
         return ","
     return None if any(len(line.split()) > 1 for line in body) else "\t"
+
+
+def _uncommented(line: str) -> str:
+    return re.sub(r"^\s*[#%] *", "", line) if _COMMENT.match(line) else line
+
+
+def _numbers_units(row: list[str], below: list[str]) -> bool:
+    """Whether the first row of a wide table is ids: distinct, whole, and unlike the times."""
+    ids = [int(cell) for cell in row if cell.isdecimal()]
+    if not 1 < len(set(ids)) == sum(map(bool, row)):
+        return False
+    return ids == [*range(ids[0], ids[0] + len(ids))] or any("." in line for line in below)
 
 
 def _cells(line: str, delimiter: str | None) -> list[str]:

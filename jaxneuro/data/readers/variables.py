@@ -12,6 +12,8 @@ from jaxneuro.data.checks import listed, optional_module
 
 MAX_BYTES = 8e9
 Variables = dict[str, Any]
+GRID = np.full((2, 2), None)
+"""Stands for cells within cells, or in rows and columns, which are named but never read."""
 
 
 def load_array(path: Path) -> np.ndarray:
@@ -39,7 +41,8 @@ def load_variables(path: Path) -> Variables:
     try:
         # The reader warns of classes that it cannot rebuild, which hold nothing that we need.
         with warnings.catch_warnings(action="ignore"):
-            return dict(_flattened(read(path)))
+            variables = dict(_flattened(read(path)))
+        return variables | dict.fromkeys(_hdf5_grids(path) if suffix == ".mat" else (), GRID)
     except Exception as error:  # Damage shows as any of a dozen types, by where it falls.
         raise ValueError(f"It is truncated, damaged or not a {suffix} file: {error}") from error
 
@@ -60,6 +63,8 @@ def choose(variables: Variables, option: str, name: str | None, *tests: Callable
 
 def outline(variables: Variables) -> str:
     def size(value: Any) -> str:
+        if value is GRID:
+            return "a grid of cells"
         return f"{len(value)} cells" if isinstance(value, list) else "×".join(map(str, value.shape))
 
     return (
@@ -68,13 +73,51 @@ def outline(variables: Variables) -> str:
 
 
 def holds_counts(value: Any) -> bool:
-    """Whole numbers, with more columns than a table of times and units has."""
+    """Whole numbers that are neither a list of times nor a table of times and units."""
     if isinstance(value, list):
-        return all(holds_counts(cell) and cell.ndim == 2 for cell in value)
-    wide = value.ndim > 2 or (value.ndim == 2 and min(value.shape) > 2)
-    return (
-        wide and not (value < 0).any() and not (value.dtype.kind == "f" and (value % 1 > 0).any())
-    )
+        return all(holds_counts(cell) for cell in value)
+    if value.dtype.kind not in "biuf" or not value.ndim or (value < 0).any():
+        return False
+    if value.dtype.kind == "f" and (value % 1 > 0).any():
+        return False
+    if value.ndim > 2 or (value.ndim == 2 and min(value.shape) > 2):
+        return padded_trains(value) is None
+    return value.size >= 20 and len(np.unique(value)) <= min(value.size / 10, 30)
+
+
+def padded_trains(matrix: np.ndarray) -> list[np.ndarray] | None:
+    """The rows or the columns, if only those rise and then end in NaN or zeros."""
+
+    def trains_of(lines: np.ndarray) -> list[np.ndarray] | None:
+        trains = []
+        for line in lines:
+            trains.append(np.trim_zeros(np.nan_to_num(line.astype(float)), "b"))
+            if (np.diff(trains[-1]) <= 0).any():
+                return None
+        sizes = [len(train) for train in trains]
+        return trains if max(sizes) >= 5 and min(sizes) < lines.shape[1] else None
+
+    if matrix.ndim != 2 or not matrix.size:
+        return None
+    found = [trains for lines in (matrix, matrix.T) if (trains := trains_of(lines))]
+    return found[0] if len(found) == 1 else None
+
+
+def _hdf5_grids(path: Path) -> list[str]:
+    """Version 7.3's cells and structs in rows and columns, which pymatreader makes one list of."""
+    h5py = optional_module("h5py")
+
+    def within(group: Any, prefix: str) -> Iterator[str]:
+        for name, item in group.items():
+            if isinstance(item, h5py.Group):
+                yield from () if name.startswith("#") else within(item, f"{prefix}{name}.")
+            elif item.dtype == object and item.size > max(item.shape, default=1):
+                yield prefix + name
+
+    if not h5py.is_hdf5(path):
+        return []
+    with h5py.File(path, "r") as file:
+        return list(within(file, ""))
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -92,6 +135,10 @@ def _flattened(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             cells = [_numeric(cell) for cell in value]
             if cells and all(cell is not None for cell in cells):
                 yield prefix + name, cells
+            elif cells and all(isinstance(cell, str) for cell in value):
+                yield prefix + name, np.array(value)
+            elif any(isinstance(cell, list) for cell in value):
+                yield prefix + name, GRID
         elif (array := _numeric(value)) is not None:
             yield prefix + name, array
 
