@@ -74,3 +74,22 @@ def test_unrelated_slow_signals_do_not_decode():
     *features, behavior = (np.convolve(rng.normal(size=6000), kernel, "same") for _ in range(60))
     like = jn.trials(np.zeros(6000), bin_width=0.05)
     assert -0.05 < jn.decode(np.transpose(features), behavior, like).r_squared[0] < 0.02
+
+
+def test_sample_times_in_milliseconds_are_converted_or_refused():
+    like, milliseconds = jn.trials(np.zeros(8), bin_width=0.1), np.arange(0.0, 900, 10)
+    with pytest.raises(ValueError, match="not milliseconds"):
+        jn.resample(milliseconds, milliseconds, like)
+    resampled = jn.resample(milliseconds, milliseconds * pytest.importorskip("quantities").ms, like)
+    assert_allclose(resampled.ravel(), np.arange(50, 800, 100))
+
+
+def test_unrecorded_bins_are_not_decoded_as_silence():
+    counts = np.random.default_rng(0).poisson(5.0, (10, 20, 1)).astype(float)
+    behavior = np.roll(counts, 1, 1)
+    counts[:, 5:10] = np.nan
+    data = jn.trials(counts, bin_width=0.1)
+    for features in (data.counts, counts):
+        decoding = jn.decode(features, behavior, data, lags=[0.1])
+        assert_allclose(decoding.r_squared, 1, atol=1e-6)
+        assert np.flatnonzero(np.isnan(decoding.predictions[0])).tolist() == [0, 6, 7, 8, 9, 10]

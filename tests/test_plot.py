@@ -98,3 +98,21 @@ def test_traces_end_where_each_restart_did(ax):
 def test_bad_arguments_are_named(draw, message):
     with pytest.raises(ValueError, match=message):
         draw(Figure().subplots())
+
+
+def test_padding_in_a_prediction_changes_nothing(ax):
+    jn.plot.psth(DATA, np.where(DATA.observed, 1.0, np.nan), ax=ax)
+    assert ax.lines[1].get_ydata().tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("plot", [jn.plot.psth, jn.plot.counts])
+def test_a_prediction_for_other_neurons_is_refused(plot):
+    with pytest.raises(ValueError, match="expected has shape"):
+        plot(DATA, np.ones((2, 3, 5)), ax=Figure().subplots())
+
+
+def test_float_states_one_latent_and_a_missing_condition(ax):
+    jn.plot.states(np.array([[0, 1, 1], [1, 0, np.nan]]), DATA, ax=ax)
+    assert len(ax.get_legend().get_texts()) == 2
+    jn.plot.trajectories(np.ones((2, 3)), DATA, by=["L", None], dimensions=[0], ax=ax)
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["L", "None"]

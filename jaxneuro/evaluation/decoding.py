@@ -50,21 +50,26 @@ def decode(
         behavior: `(trial, time, variable)`. NaN bins are left out. One trial needs no trial axis.
         like: The data that both belong to, for its bin width and lengths.
         lags: Seconds by which activity precedes behaviour, rounded to bins. A bin for which one
-            falls outside its trial is left out.
+            falls outside its trial, or where no neuron was observed, is left out.
         num_folds: Folds are interleaved trials, or blocks if there are too few trials.
     """
     features, behavior = _by_bin("features", features, like), _by_bin("behavior", behavior, like)
     if num_folds < 3:
         raise ValueError(f"num_folds is {num_folds}. Choosing the penalty takes at least 3.")
     shifts = np.round(np.atleast_1d(lags) / like.bin_width).astype(int)
+    if not shifts.size:
+        raise ValueError("lags is empty. Give at least one, such as [0].")
     if (size := len(shifts) * features.shape[-1]) > MAX_COLUMNS:
         raise ValueError(f"lags × features is {size}, above the limit of {MAX_COLUMNS}.")
-    in_trial, lengths = np.asarray(like.in_trial), np.asarray(like.lengths)
-    bad = ~np.isfinite(features) & in_trial[..., None]
+    # Counts read as zero where nothing was recorded, and that is not silence.
+    recorded = np.asarray(like.observed).sum(-1) > 0
+    bad = ~np.isfinite(features) & recorded[..., None]
     refuse_entries("features", features, bad, "Give finite values.", ("trial", "bin", "feature"))
-    bins = np.arange(like.num_bins)
-    reachable = (bins >= shifts.max()) & (bins - shifts.min() < lengths[:, None])
-    trials, bins = np.nonzero(in_trial & reachable & np.isfinite(behavior).all(-1))
+    usable = np.asarray(like.in_trial) & np.isfinite(behavior).all(-1)
+    for shift in shifts:
+        source = np.arange(like.num_bins) - shift
+        usable &= (source >= 0) & (source < like.num_bins) & np.roll(recorded, shift, 1)
+    trials, bins = np.nonzero(usable)
     folds = _folds(trials, num_folds, like.bin_width)
     if len(np.unique(folds)) < num_folds:
         raise ValueError(
@@ -72,7 +77,7 @@ def decode(
         )
 
     # Shifting by overall means keeps the sums accurate. Each fit centres its own folds again.
-    origin, level = features[in_trial].mean(0), behavior[trials, bins].mean(0)
+    origin, level = features[recorded].mean(0), behavior[trials, bins].mean(0)
 
     def rows(chosen: np.ndarray) -> np.ndarray:
         lagged = features[trials[chosen, None], bins[chosen, None] - shifts] - origin

@@ -62,7 +62,10 @@ def states(
 ) -> Axes:
     """A raster over each bin's state, from `most_likely_states` or from a posterior."""
     path = style.by_bin("path", getattr(path, "probabilities", path), data)
-    number, path = (path.shape[-1], path.argmax(-1)) if path.ndim == 3 else (path.max() + 1, path)
+    if path.ndim == 3:
+        number, path = path.shape[-1], path.argmax(-1)
+    else:
+        number = int(path[np.asarray(data.in_trial)].max()) + 1
     ax, bins, colours = style.axes_or_new(ax), _bins_of(data, trial, window), style.colours(number)
     _shade(ax, path[trial, bins][None], colours, data, bins, alpha=0.25)
     patches = {f"State {state}": Patch(color=c, alpha=0.25) for state, c in enumerate(colours)}
@@ -85,7 +88,8 @@ def trajectories(
         by: Each trial's condition, or the name of a column of `data.trial_info`.
         dimensions: Two latents to draw against each other, or one to draw against time.
     """
-    latents = style.by_bin("latents", latents if hasattr(latents, "shape") else latents.mean, data)
+    latents = style.by_bin("latents", _mean_of(latents), data)
+    latents = np.atleast_3d(latents)
     chosen, size = np.atleast_1d(dimensions), latents.shape[-1]
     if len(chosen) not in (1, 2) or chosen.max() >= size:
         raise ValueError(f"dimensions is {dimensions}. Give one or two of the {size} latents.")
@@ -127,15 +131,21 @@ def psth(
         ax.fill_between(time, rate - error, rate + error, step="mid", color=colour, alpha=0.2, lw=0)
         ax.step(time, rate, where="mid", color=colour, linewidth=0.5)
         if expected is not None:
-            predicted = style.by_bin("expected", expected, data)[members, :, neuron]
-            ax.plot(
-                time, (predicted * exposure[members]).sum(0) / seconds, color=colour, linewidth=2
-            )
+            predicted = style.expected_counts(expected, data, neuron)[members]
+            ax.plot(time, predicted.sum(0) / seconds, color=colour, linewidth=2)
     keys = {"PSTH ± s.e.": Patch(color=INK, alpha=0.2), "Model": Line2D([], [], color=INK, lw=2)}
     _legend(ax, conditions, {} if expected is None else keys)
     ax.set(xlabel="Time (s)", ylabel="Rate (spikes/s)", ylim=(0, None))
     style.name_unit(ax, data, neuron)
     return ax
+
+
+def _mean_of(latents: Any) -> Any:
+    if hasattr(latents, "shape"):
+        return latents
+    if not hasattr(latents, "mean"):
+        raise ValueError("latents must be one (trial, time, latent) array, or a posterior.")
+    return latents.mean
 
 
 def _centres(data: Trials) -> np.ndarray:
@@ -171,6 +181,8 @@ def _conditions(by: Any, data: Trials) -> dict[str, tuple[np.ndarray, Any]]:
     labels = (data.trial_info or {})[by] if title else np.zeros(len(data)) if by is None else by
     if np.shape(labels) != (len(data),):
         raise ValueError(f"by has shape {np.shape(labels)}. Give one label for each trial.")
+    if (labels := np.asarray(labels)).dtype == object:  # Text with None or NaN cannot be sorted.
+        labels = labels.astype(str)
     names, index = np.unique(labels, return_inverse=True)
     colours = style.colours(len(names))
     return {f"{title}{name}": (index == n, colours[n]) for n, name in enumerate(names)}

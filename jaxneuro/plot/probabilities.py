@@ -36,12 +36,16 @@ def counts(
     if hasattr(expected, "rates"):
         expected, weights = expected.rates * data.bin_width, getattr(expected, "weights", weights)
     if np.ndim(expected) == 3:
-        means = (style.by_bin("expected", expected, data)[..., neuron] * exposure)[seen, None]
+        means = style.expected_counts(expected, data, neuron)[seen, None]
     elif expected is not None:
+        if np.atleast_2d(expected).shape[1] != data.num_neurons:
+            raise ValueError(
+                f"expected has shape {np.shape(expected)}, but data has {data.num_neurons} neurons."
+            )
         means = exposure[seen, None] * np.atleast_2d(expected)[:, neuron]
         if weights is None and means.shape[1] > 1:
             raise ValueError("expected has several states. Give the share of each as weights=.")
-    if expected is not None:
+    if expected is not None and seen.any():
         pmf = [
             np.average(stats.poisson.pmf(value, means).mean(0), weights=weights) for value in values
         ]

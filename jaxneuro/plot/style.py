@@ -49,6 +49,14 @@ def name_unit(ax: Axes, data: Trials, neuron: int) -> None:
     ax.set_title(f"Unit {name}", size="medium", **LITERAL)
 
 
+def expected_counts(expected: Any, data: Trials, neuron: int) -> np.ndarray:
+    """One neuron's, scaled by each bin's exposure. Unobserved bins may hold anything."""
+    if np.shape(expected) != data.shape:
+        raise ValueError(f"expected has shape {np.shape(expected)}, but data has {data.shape}.")
+    exposure = np.asarray(data.exposure[..., neuron])
+    return np.where(exposure > 0, np.asarray(expected)[..., neuron], 0) * exposure
+
+
 def by_bin(name: str, values: Any, data: Trials) -> np.ndarray:
     values = np.asarray(values)
     if values.shape[:2] != data.shape[:2]:
