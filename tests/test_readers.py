@@ -404,6 +404,8 @@ def test_neo_objects_keep_their_unit_and_their_trials():
         assert data.unit_ids.tolist() == ["n0", "n1", "n2"] and data.mask is None
     assert len(data) == 2
     assert_allclose(jn.spikes(trains[0]).times, TRAINS[:1])
+    flat = jn.spikes(MILLISECONDS * trains[0].units, UNITS).bin(0.02)
+    assert_array_equal(flat.counts[0].T, COUNTS)
     assert_allclose(jn.spikes(list(trains[0])).times, TRAINS[:1])
     assert_allclose(jn.spikes([[], trains[1]]).times[1], TRAINS[1])
     with pytest.raises(ValueError, match="units or trials"):

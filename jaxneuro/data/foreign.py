@@ -37,6 +37,8 @@ def foreign_arguments(times: Any) -> dict[str, Any] | None:
 
 def _pynapple(group: Any) -> dict[str, Any]:
     if isinstance(group, list | tuple):  # A lone train's support is only its first and last spike.
+        if not all(hasattr(train, "t") for train in group):
+            raise ValueError("times is a list of groups. Give one, and its trials as table=.")
         return {"times": [np.asarray(train.t) for train in group]}
     return {
         "times": [np.asarray(train.t) for train in group.values()],

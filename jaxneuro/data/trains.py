@@ -44,7 +44,11 @@ def spikes(
     if (foreign := foreign_arguments(times)) is not None:
         if sample_rate is not None:
             raise ValueError("These times carry their own unit. Leave out sample_rate.")
-        stated = {"unit_ids": units if unit_ids is None else unit_ids, "unit_info": unit_info}
+        if len(foreign["times"]) == 1 and np.size(units) > 1:  # One array, with each spike's unit.
+            foreign = {"times": foreign["times"][0], "units": units}
+        elif unit_ids is None:
+            unit_ids = units
+        stated = {"unit_ids": unit_ids, "unit_info": unit_info}
         stated |= {"tables": tables, "obs_intervals": obs_intervals, "invalid_times": invalid_times}
         return spikes(**foreign | {name: v for name, v in stated.items() if v is not None})
     given, ids = _by_unit(times, units, unit_ids)

@@ -99,8 +99,8 @@ def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
     @functools.cache
     def outermost() -> Callable[Arguments, Result]:
-        options = compiler_options()  # JAX takes them only for an outermost program.
-        return nested if options is None else eqx.filter_jit(pinned, compiler_options=options)
+        options: Any = {"compiler_options": compiler_options()}  # A nested program may have none.
+        return nested if compiler_options() is None else eqx.filter_jit(pinned, **options)
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
