@@ -156,3 +156,14 @@ def test_impossible_sizes_are_refused_before_compiling(compilations):
     with pytest.raises(ValueError, match="num_latents is 3"):
         MODEL.infer(wider, data)
     assert not compilations
+
+
+def test_a_lone_sparse_neuron_is_not_predicted_from_its_own_bin():
+    """Rare bursts of two or three bins make the latent nearly a copy of the spikes."""
+    rng = np.random.default_rng(0)
+    rates = 0.002 + 0.5 * np.convolve(rng.random(40_000) < 0.004, np.ones(3), "same")
+    data = jn.trials(rng.poisson(rates), bin_width=0.005)
+    row = jn.compare(data, "gpfa")["gpfa"]
+    assert row.bits_per_spike > 0.3
+    expected = np.asarray(row.model.predict(row.fit.params, data))
+    assert np.median(expected) > 0.002 and expected.mean() < 2 * data.counts.mean()

@@ -5,7 +5,8 @@ Squaring a predicted root is biased at low rates, so counts come from a Poisson 
     log rate = weights · E[x] + ½ weights · Cov[x] weights + bias
 
 Each neuron is regressed on latents inferred without it. Its own noise would otherwise inflate its
-weights, and it would be predicted badly whenever it is hidden.
+weights, and it would be predicted badly whenever it is hidden. A lone neuron has no others, so
+each of its bins is regressed on the latent inferred without that bin.
 """
 
 from dataclasses import replace
@@ -19,7 +20,7 @@ from jaxneuro.data.trials import Trials
 from jaxneuro.models.gpfa.observations import Observations
 from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.models.gpfa.spectrum import spectrum_of
-from jaxneuro.numerics.gaussian_process.inference import Evidence, posterior_moments
+from jaxneuro.numerics.gaussian_process.inference import Evidence, Latents, posterior_moments
 from jaxneuro.numerics.regression.families import Family
 from jaxneuro.numerics.regression.optimum import ridge_poisson_regression
 
@@ -37,7 +38,7 @@ def with_readout(params: GPFAParams, observations: Observations, data: Trials) -
     def of_fold(neurons: Array) -> tuple[Array, Array]:
         visible = jnp.ones(num_neurons).at[neurons].set(float(num_neurons == 1))
         evidence = observations.evidence(params, visible)
-        _, means, _ = posterior_moments(params.timescales_in_bins, evidence)
+        means = _regressors(params, evidence, num_neurons == 1)
         exposure = entries if entries.shape[-1] == 1 else entries[..., neurons]
         arrays = (means, data.counts[..., neurons], exposure)
         features, counts, exposure = (array.reshape(-1, array.shape[-1]) for array in arrays)
@@ -57,7 +58,8 @@ def expected_values(
     params: GPFAParams, evidence: Evidence, real_valued: bool
 ) -> Float[Array, "trial time neuron"]:
     """Expected counts or, for real values fitted without a readout, the expected values."""
-    _, means, _ = posterior_moments(params.timescales_in_bins, evidence)
+    lone = params.num_neurons == 1 and params.readout_weights is not None
+    means = _regressors(params, evidence, lone)
     precisions = evidence.precision[None]
     if evidence.precision.ndim > 2:  # Each trial has its own mean precision.
         precisions = (
@@ -71,6 +73,19 @@ def expected_values(
         return Family(bin_width=params.bin_width).mean(drive)
     roots = means @ weights.T + params.offset[None, None]
     return roots if real_valued else roots**2 + 2 * half_variance + params.noise[None, None]
+
+
+def _regressors(params: GPFAParams, evidence: Evidence, lone: bool) -> Latents:
+    """Posterior means. For a lone neuron, each bin's own evidence is divided out again."""
+    _, means, squares = posterior_moments(params.timescales_in_bins, evidence)
+    if not lone:
+        return means
+    if evidence.precision.ndim > 2:
+        precision, variance = evidence.precision[..., 0], squares[..., 0] - means**2
+    else:  # The variance is the same in all bins but those near an end.
+        precision, used = evidence.precision[None], evidence.in_trial[..., None]
+        variance = (squares.sum() - (used * means**2).sum()) / used.sum()
+    return (means - variance * evidence.shifts) / jnp.maximum(1 - variance * precision, 1e-3)
 
 
 def _half_variance(weights: Array, params: GPFAParams, precision: Array) -> Float[Array, " neuron"]:

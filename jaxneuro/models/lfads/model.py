@@ -35,7 +35,7 @@ from jaxneuro.numerics.recurrence import dot
 from jaxneuro.numerics.tracing import as_float, is_traced, select
 
 _LONGEST_WHOLE_TRIAL = 150
-_DEFAULT_WINDOW = 50
+_WINDOW_SECONDS, _WINDOW_BINS = 1.0, (50, 200)
 
 
 def _size(default: int | None) -> Any:
@@ -54,7 +54,7 @@ class LFADS(Model):
         num_inferred_inputs: 0 leaves out the controller, so that trials unfold by themselves.
         encoder_size, controller_size, generator_size: GRU units. The encoder has two such GRUs.
         window: Longer trials are cut into windows of this many bins. By default, trials of up to
-            150 bins stay whole, and longer ones get windows of 50.
+            150 bins stay whole, and longer ones get windows of 1 s, within 50 to 200 bins.
         batch_size: By default, about 2,240 bins' worth, and from 16 to 64 trials or windows.
         num_samples: The posterior samples that `infer` and `predict` average.
         optimizer: Any optax optimiser, in place of AdamW with `learning_rate`, `weight_decay` and a
@@ -63,7 +63,7 @@ class LFADS(Model):
         ramp: The fraction of the schedule over which the penalties rise from zero.
         patience: After the ramp, stop if validation has not improved for this fraction of it.
         initial_kl_weight, input_kl_weight: 1 for both gives the ELBO itself.
-        l2_weight: On the generator's and the controller's recurrent weights, in nats per bin.
+        l2_weight: On the generator's and the controller's recurrent weights, in nats per spike.
         dropout: On the outputs of the encoder and the generator.
         coordinated_dropout: The share of entries that are hidden from the encoder, and scored.
         neuron_dropout: The mean share of each trial's neurons that are hidden and scored as well.
@@ -85,7 +85,7 @@ class LFADS(Model):
     patience: Float[Array, ""] = _number(0.3)
     initial_kl_weight: Float[Array, ""] = _number(0.25)
     input_kl_weight: Float[Array, ""] = _number(0.6)
-    l2_weight: Float[Array, ""] = _number(5e-5)
+    l2_weight: Float[Array, ""] = _number(4e-6)
     dropout: Float[Array, ""] = _number(0.1)
     coordinated_dropout: Float[Array, ""] = _number(0.3)
     neuron_dropout: Float[Array, ""] = _number(0.25)
@@ -95,7 +95,7 @@ class LFADS(Model):
         "learning_rate": (2e-3, 2e-2),
         "initial_kl_weight": (0.1, 1.5),
         "input_kl_weight": (0.1, 1.5),
-        "l2_weight": (1e-6, 1e-3),
+        "l2_weight": (1e-7, 1e-4),
         "weight_decay": (0.02, 1.0),
         "dropout": (0.02, 0.4),
         "coordinated_dropout": (0.1, 0.5),
@@ -154,16 +154,10 @@ class LFADS(Model):
             self.generator_size,
             self.num_factors,
             self.num_inferred_inputs,
+            self._window(data),
         )
-        longest = self.window or (
-            _DEFAULT_WINDOW if data.num_bins > _LONGEST_WHOLE_TRIAL else data.num_bins
-        )
-        params = LFADSParams(
-            new_network(sizes, network_key),
-            scales,
-            min(longest, data.num_bins),
-            bin_width=data.bin_width,
-        )
+        network = new_network(sizes, network_key)
+        params = LFADSParams(network, scales, sizes.window, bin_width=data.bin_width)
         return self._state(params, data, training_key)
 
     @checked
@@ -269,13 +263,18 @@ class LFADS(Model):
 
     def restart_bytes(self, data: Trials) -> int:
         units = 2 * self.encoder_size + self.controller_size + self.generator_size
-        length = min(self.window or _LONGEST_WHOLE_TRIAL, data.num_bins)
+        length = self._window(data)
         return (
             (self.batch_size or 64)
             * length
             * (20 * units + 10 * data.num_neurons)
             * data.counts.dtype.itemsize
         )
+
+    def _window(self, data: Trials) -> int:
+        usual = int(np.clip(round(_WINDOW_SECONDS / data.bin_width), *_WINDOW_BINS))
+        whole = data.num_bins <= _LONGEST_WHOLE_TRIAL
+        return min(self.window or (data.num_bins if whole else usual), data.num_bins)
 
     def _state(self, params: LFADSParams, data: Trials, key: PRNGKeyArray) -> State:
         trainer = training.new_trainer(self, params.network, data, key)

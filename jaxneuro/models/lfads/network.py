@@ -239,10 +239,11 @@ class Sizes(NamedTuple):
     generator: int
     factors: int
     inferred: int
+    window: int
 
 
 def new_network(sizes: Sizes, key: PRNGKeyArray) -> Network:
-    """Weights of variance 1 / fan-in, gates that lean towards memory, and a silent readout."""
+    """Weights of variance 1 / fan-in, memories of every length, and a silent readout."""
     # One draw, in float32, compiles quickly and gives one network in any precision.
     shapes = jax.eval_shape(lambda: _built(sizes, lambda *shape: jnp.zeros(shape)))
     draws = jax.random.normal(
@@ -262,7 +263,8 @@ def new_network(sizes: Sizes, key: PRNGKeyArray) -> Network:
 
 def _built(sizes: Sizes, weights: Callable[[int, int], Array]) -> Network:
     def gru(num_inputs: int, size: int) -> GRU:
-        bias = jnp.repeat(jnp.array([0.0, 1, 0]), size)
+        # An update gate's bias is the log of its unit's memory, and these span the window.
+        bias = jnp.pad(jnp.linspace(0, math.log(sizes.window), size), size)
         return GRU(Linear(weights(num_inputs, 3 * size), bias), weights(size, 3 * size))
 
     def to_gaussian(num_inputs: int, size: int) -> Linear:

@@ -26,7 +26,7 @@ _WARMUP_STEPS = 30
 _LONGEST_GAP = 50
 _AVERAGED_STEPS = 200
 _BINS_PER_BATCH = 2240
-_LARGEST_GRADIENT = 1.0  # Of the loss per bin.
+_LARGEST_GRADIENT = 0.1
 
 
 class Trainer(eqx.Module):
@@ -75,13 +75,16 @@ def gradient_step(model: "LFADS", state: State, data: Trials) -> tuple[State, Fl
     noise_key = jax.random.fold_in(noise_key, trainer.step)
     ramp = jnp.minimum(trainer.step / (model.ramp * model.num_steps), 1)
 
+    # Per spike, the loss is much the same size at any bin width and for any number of neurons.
+    num_spikes = batch.in_trial.size * params.scales.mean_counts.sum()
+
     def loss(network: Network) -> tuple[Array, Array]:
         terms = training_terms(replace(params, network=network), batch, chances, noise_key)
         of_initial, of_inputs = terms.initial_divergence, terms.input_divergence
         penalty = model.initial_kl_weight * of_initial + model.input_kl_weight * of_inputs
         l2 = model.l2_weight * sum((cell.recurrent**2).sum() for cell in network.decoding_cells) / 2
         elbo = terms.likelihood + terms.baseline - of_initial - of_inputs
-        return (ramp * penalty - terms.likelihood) / batch.in_trial.size + ramp * l2, elbo
+        return (ramp * penalty - terms.likelihood) / num_spikes + ramp * l2, elbo
 
     (value, elbo), gradient = jax.value_and_grad(loss, has_aux=True)(params.network)
     network, trainer = _updated(model, params.network, trainer, value, gradient, loss)
@@ -143,5 +146,5 @@ def _optimizer(model: "LFADS") -> Any:
     import optax  # It is slow to import, and only LFADS needs it.
 
     # The root's epsilon keeps training smooth in its hyperparameters where a slope is near zero.
-    default = optax.scale_by_adam(b2=0.99, eps_root=1e-10)
+    default = optax.scale_by_adam(b2=0.99, eps_root=1e-12)
     return optax.with_extra_args_support(default if model.optimizer is None else model.optimizer)
