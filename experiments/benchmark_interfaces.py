@@ -14,7 +14,7 @@ MODELS = {
     "GammaPoisson": lambda jn, value: jn.GammaPoisson(1 + value),
     "Mixture": lambda jn, value: jn.PoissonMixture(3, concentration=1 + value),
     "HMM": lambda jn, value: jn.PoissonHMM(3, concentration=1 + value),
-    "GLM": lambda jn, value: jn.GLM(jn.Ridge(value), history=3),
+    "GLM": lambda jn, value: jn.GLM(jn.Ridge(value)),
     "GPFA": lambda jn, value: jn.GPFA(3, variance_floor=0.01 * value),
     "PLDS": lambda jn, value: jn.PLDS(3, loading_scale=value),
     "LFADS, 20 steps": lambda jn, value: jn.LFADS(input_kl_weight=value, num_steps=20),
@@ -31,6 +31,8 @@ def measure(name, size):
     num_trials, num_bins, num_neurons = SIZES[size]
     sizes = {"num_trials": num_trials, "num_neurons": num_neurons, "duration": 0.02 * num_bins}
     data, key = jn.datasets.simulated_population(**sizes).data, jax.random.key(0)
+    if name == "GLM":
+        data = data.with_inputs(np.random.default_rng(0).normal(size=(*data.shape[:2], 13)))
     model, cells = MODELS[name](jn, 1.0), []
 
     def timed(call, *arguments):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float
-from scipy.special import gammainc
 
 from jaxneuro.data.intervals import Intervals, Times, contains, overlap
 
@@ -68,6 +67,8 @@ def _coincidence_ratios(trains: Sequence[Times], seconds: np.ndarray) -> Float[n
     Chance is what their rates give or, if it is more, what lags of about 7 ms give: units that
     rise and fall together are not the same neuron.
     """
+    from scipy.special import gammainc
+
     sizes = np.array([len(times) for times in trains])
     order = np.argsort(times := np.concatenate(trains), kind="stable")
     times, units = times[order], np.repeat(np.arange(len(trains)), sizes)[order]
