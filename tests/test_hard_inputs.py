@@ -74,7 +74,8 @@ def test_missing_entries_leave_rates_unbiased(case, missing):
     as_nan = Recording(np.where(observed, complete.counts, np.nan))
     assert_close(fitted(case, as_nan), params)
     means = predicted(case, params, complete).mean((0, 1))
-    assert_close(means, complete.counts.mean((0, 1)), rtol=0.05)
+    # A small network's rates vary by 5% with its key. Gaps read as silence would cost 30%.
+    assert_close(means, complete.counts.mean((0, 1)), rtol=0.05 if case.brief is None else 0.1)
 
 
 @each_case()

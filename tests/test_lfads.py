@@ -180,6 +180,11 @@ def test_a_checkpoint_resumes_exactly_and_serves_no_other_fit(data, whole, monke
     assert_close(jn.load(path)[1], whole)
 
 
+def test_a_finished_fit_stays_as_it_is(data, whole):
+    again = jn.fit(CASE.model, data, init=whole)
+    assert_close((again.params, again.checkpoint.params), (whole.params, whole.checkpoint.params))
+
+
 def test_a_fit_continued_on_other_data_gets_a_whole_schedule(whole):
     assert jn.fit(CASE.model, awkward(CASE, 1).trials(), init=whole).num_steps > 100
 

@@ -105,6 +105,7 @@ def _split(times: np.ndarray, units: Any, unit_ids: Any) -> tuple[list[np.ndarra
         raise ValueError(f"units has {len(units)} entries, but times has {len(times)} spikes.")
     refuse_entries("units", units, units != units, "Give every spike a unit.", ("spike",))
     present, index, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    index = index.astype(np.min_scalar_type(len(present)))  # NumPy sorts narrow types by radix.
     runs = np.split(times[np.argsort(index, kind="stable")], np.cumsum(sizes))
     trains = dict(zip(present.tolist(), runs[:-1], strict=True))
     if unit_ids is None:

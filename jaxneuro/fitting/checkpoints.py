@@ -36,8 +36,9 @@ class Checkpoint:
             ours = header.get("digest") == self.digest
         if not ours:
             raise ValueError(
-                f"{self.path} is not a checkpoint of this model, data, key, init and tol, and would be "
-                "overwritten. Give another path. To start from it, pass init=jn.load(path)[1]."
+                f"{self.path} is not a checkpoint of this model, data, key, init and tol, and "
+                "would be overwritten. Give another path. To start from it, pass "
+                "init=jn.load(path)[1]."
             )
         return files.load(self.path)[1]
 

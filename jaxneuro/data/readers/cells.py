@@ -26,11 +26,11 @@ def read_frame(text: Text, labels: list[int], decimal: str | None) -> Any:
     """The rows that hold anything, indexed by line number."""
     width, start = len(text.names), text.num_skipped
     frame = optional_module("pandas").read_csv(
-        io.StringIO("\n" * start + text.contents.split("\n", start)[-1]),
+        io.BytesIO(b"\n" * start + text.contents.encode().split(b"\n", start)[-1]),
         sep=text.delimiter or r"\s+",
         names=range(max([width, *map(len, text.sample)])),
         skiprows=start,
-        dtype=str if decimal == "," else dict.fromkeys(labels, str),
+        dtype=str if decimal == "," else dict.fromkeys(labels, object),
         keep_default_na=False,
         na_values=[""],
         skipinitialspace=True,

@@ -241,7 +241,10 @@ class LFADS(Model):
 
     def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
         state, info = training.validated(self, state, data)
-        return training.gradient_step(self, state, data)[0], info
+        # A run that has ended stays as it is, even if it is resumed.
+        return select(
+            info.remaining == 0, state, training.gradient_step(self, state, data)[0]
+        ), info
 
     def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:
         raise TypeError("LFADS has no fixed point. To differentiate its fit, pass unroll=True.")

@@ -136,7 +136,9 @@ def validated(model: "LFADS", state: State, data: Trials) -> tuple[State, Info]:
     )
     waited = trainer.step - jnp.maximum(best_step, model.ramp * model.num_steps)
     finished = last | due & (waited >= model.patience * model.num_steps)
-    trainer = replace(trainer, due=following, best=best, best_step=best_step)
+    trainer = replace(
+        trainer, due=jnp.where(finished, trainer.due, following), best=best, best_step=best_step
+    )
     return replace(state, optimizer=trainer), Info(
         best, remaining=jnp.where(finished, 0, jnp.inf), keep=improved
     )
