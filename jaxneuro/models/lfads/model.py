@@ -172,25 +172,15 @@ class LFADS(Model):
         self, params: LFADSParams, latents: LFADSLatents, data: Trials
     ) -> Float[Array, ""]:
         """The weights have no prior."""
-        network, batch, inferred = (
-            params.network,
-            _whole(data),
-            latents.inferred_inputs.swapaxes(0, 1),
-        )
-        inferred = jnp.where(batch.in_trial[..., None], inferred, 0)
+        network, batch = params.network, _whole(data)
+        in_trial = batch.in_trial[..., None]
+        inferred = jnp.where(in_trial, latents.inferred_inputs.swapaxes(0, 1), 0)
         expected = _expected(params, latents.initial_state, inferred, batch)
-        of_initial = (
-            network.initial_prior.log_density(latents.initial_state) * batch.in_trial[0, :, None]
-        )
-        total = poisson_log_pmf(batch.counts, expected * batch.exposure).sum() + of_initial.sum()
-        if network.controller is None:
-            return total
-        return (
-            total
-            + (
-                network.controller.prior(inferred).log_density(inferred) * batch.in_trial[..., None]
-            ).sum()
-        )
+        total = poisson_log_pmf(batch.counts, expected * batch.exposure).sum()
+        total += (network.initial_prior.log_density(latents.initial_state) * in_trial[0]).sum()
+        if network.controller is not None:
+            total += (network.controller.prior(inferred).log_density(inferred) * in_trial).sum()
+        return total
 
     @checked
     def infer(
@@ -219,9 +209,8 @@ class LFADS(Model):
         if network.controller is not None:
             inferred = network.controller.draw_inputs(inferred)
         expected = _expected(params, start, inferred, _whole(like)).swapaxes(0, 1)
-        return LFADSLatents(start, inferred.swapaxes(0, 1)), sample_counts(
-            count_key, expected, like
-        )
+        latents = LFADSLatents(start, inferred.swapaxes(0, 1))
+        return latents, sample_counts(count_key, expected, like)
 
     def resume(self, params: LFADSParams, data: Trials) -> State:
         return self._state(params, data, jax.random.key(0))
@@ -242,9 +231,8 @@ class LFADS(Model):
     def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
         state, info = training.validated(self, state, data)
         # A run that has ended stays as it is, even if it is resumed.
-        return select(
-            info.remaining == 0, state, training.gradient_step(self, state, data)[0]
-        ), info
+        stepped, _ = training.gradient_step(self, state, data)
+        return select(info.remaining == 0, state, stepped), info
 
     def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:
         raise TypeError("LFADS has no fixed point. To differentiate its fit, pass unroll=True.")
@@ -266,13 +254,8 @@ class LFADS(Model):
 
     def restart_bytes(self, data: Trials) -> int:
         units = 2 * self.encoder_size + self.controller_size + self.generator_size
-        length = self._window(data)
-        return (
-            (self.batch_size or 64)
-            * length
-            * (20 * units + 10 * data.num_neurons)
-            * data.counts.dtype.itemsize
-        )
+        num_bins = (self.batch_size or 64) * self._window(data)
+        return num_bins * (20 * units + 10 * data.num_neurons) * data.counts.dtype.itemsize
 
     def _window(self, data: Trials) -> int:
         usual = int(np.clip(round(_WINDOW_SECONDS / data.bin_width), *_WINDOW_BINS))

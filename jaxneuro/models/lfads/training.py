@@ -131,17 +131,13 @@ def validated(model: "LFADS", state: State, data: Trials) -> tuple[State, Info]:
     value = jax.lax.cond(in_any_lane(due), score, lambda: trainer.best)
     improved = due & (value > trainer.best)
     best, best_step = select(improved, (value, trainer.step), (trainer.best, trainer.best_step))
-    following = jnp.where(
-        due, trainer.step + jnp.clip(trainer.step // 10, 1, _LONGEST_GAP), trainer.due
-    )
     waited = trainer.step - jnp.maximum(best_step, model.ramp * model.num_steps)
     finished = last | due & (waited >= model.patience * model.num_steps)
-    trainer = replace(
-        trainer, due=jnp.where(finished, trainer.due, following), best=best, best_step=best_step
-    )
-    return replace(state, optimizer=trainer), Info(
-        best, remaining=jnp.where(finished, 0, jnp.inf), keep=improved
-    )
+    gap = jnp.clip(trainer.step // 10, 1, _LONGEST_GAP)
+    following = jnp.where(due & ~finished, trainer.step + gap, trainer.due)
+    trainer = replace(trainer, due=following, best=best, best_step=best_step)
+    info = Info(best, remaining=jnp.where(finished, 0, jnp.inf), keep=improved)
+    return replace(state, optimizer=trainer), info
 
 
 def _optimizer(model: "LFADS") -> Any:
