@@ -24,7 +24,7 @@ def build(precision):
 
 
 design, driven = designed(0)
-precisions = np.logspace(0, 4, 5)
+precisions = np.logspace(1, 6, 6)
 scores = [
     np.mean(
         [
