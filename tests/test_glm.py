@@ -507,3 +507,12 @@ def test_samples_have_their_family_s_variance(family):
 def test_a_simulation_that_runs_away_says_so():
     with pytest.raises(jn.RunawayError, match=r"ran away in .* trials, first in trial"):
         COUPLED.sample(coupled_params((0.8, 0.3)), key=jax.random.key(0), like=coupled_recording())
+
+
+def test_a_simulation_that_runs_away_under_jit_is_infinite_from_then_on():
+    like, params = coupled_recording(), coupled_params((0.8, 0.3))
+    draw = jax.jit(lambda key: COUPLED.sample(params, key=key, like=like)[1].counts)
+    counts, seen = np.asarray(draw(jax.random.key(0))), np.asarray(like.observed)
+    afterwards = np.isinf(counts).any(-1, keepdims=True).cumsum(1) > 0
+    assert afterwards.any() and not np.isnan(counts).any()
+    assert np.isinf(counts[afterwards & seen]).all()

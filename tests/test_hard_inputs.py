@@ -302,3 +302,42 @@ def test_awkward_inputs_in_random_mixtures(case, seed):
         for each in (expected * recording.exposure, recording.counts)
     )
     assert_close(*totals, rtol=0.08)
+
+
+@pytest.mark.slow
+@each_case()
+def test_a_last_bin_that_is_1_percent_long_barely_moves_one_unmasked_recording(case):
+    counts = sample(case).counts.reshape(-1, NUM_NEURONS)
+    counts[-1] = np.arange(NUM_NEURONS) == 0
+    inputs, exposure = INPUTS.reshape(len(counts), -1), np.ones((len(counts), 1))
+    exposure[-1] = 0.01
+    whole = jn.trials(counts, bin_width=BIN_WIDTH, inputs=inputs, exposure=exposure)
+    cut = jn.trials(counts[:-1], bin_width=BIN_WIDTH, inputs=inputs[:-1])
+    assert whole.mask is None and whole.ragged_lengths is None
+    expected = [case.model.predict(jn.fit(case.model, each).params, cut) for each in (whole, cut)]
+    assert_alike(case, *map(np.asarray, expected), rtol=0.03)
+
+
+@pytest.mark.slow
+@each_case(having="num_inferred_inputs")
+@pytest.mark.parametrize("kind", ["one bin of 500", "near 10,000"])
+def test_training_from_scratch_on_extreme_counts_agrees_with_float64(case, kind):
+    """A finished run is never trained on, so a warm start compares only its predictions."""
+    recording = Recording(poisson(0.1 if kind == "one bin of 500" else 10_000))
+    if kind == "one bin of 500":
+        recording.counts[3, 20, 1] = 500
+    results = []
+    for x64 in (False, True):
+        with jax.enable_x64(x64):
+            fit = jn.fit(case.briefly.model, recording.trials())
+            results.append(jax.device_get((fit.objective, fit.checkpoint.params.network)))
+    assert_close(results[0][0], results[1][0], rtol=1e-4)
+    assert_close(results[0][1], results[1][1], atol=1e-3)
+
+
+@each_case(having="num_inferred_inputs")
+def test_the_units_of_an_input_change_no_prediction_of_a_network(case):
+    usual = sample(case)
+    shifted = usual._replace(inputs=INPUTS * [400, 5] + [1500, 275])
+    expected = [predicted(case, fitted(case, each), each) for each in (shifted, usual)]
+    assert np.mean(abs(expected[0] / expected[1] - 1)) < 0.02
