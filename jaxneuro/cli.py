@@ -1,7 +1,6 @@
 """The `jaxneuro` command."""
 
 import argparse
-import contextlib
 import math
 import os
 import sys
@@ -14,9 +13,7 @@ import numpy as np
 
 import jaxneuro as jn
 from jaxneuro.data.checks import checked_bin_width, listed
-from jaxneuro.data.readers.counts import SUFFIXES
-from jaxneuro.data.readers.matlab import BinnedCountsError
-from jaxneuro.data.readers.phy import FILES
+from jaxneuro.data.readers import read_either
 from jaxneuro.evaluation.candidates import CANDIDATES, choose_candidates
 
 FAILED, BAD_ARGUMENT, INTERRUPTED = 1, 2, 130
@@ -50,7 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return _compare(arguments)
         except (OSError, ValueError, ImportError, MemoryError) as error:
-            flags = [_flag(name) for name in _FILE_OPTIONS if f"{name}=" in str(error)]
+            flags = [
+                _flag(name) for name in (*_FILE_OPTIONS, "bin_width") if f"{name}=" in str(error)
+            ]
             _report(
                 "error", f"{error} On the command line: {', '.join(flags)}." if flags else error
             )
@@ -91,31 +90,25 @@ def _compare(arguments: argparse.Namespace) -> int:
 
 
 def _read(file: Path, bin_width: float | None, options: dict[str, Any]) -> jn.Trials:
-    """Spike times, binned, or counts as they are. A MATLAB file may hold either."""
+    """Spike times, binned, or counts as they are."""
     if options.get("unit_column") == ["none"]:
         options["unit_column"] = False
     if options.get("unit_variable") == "none":
         options["unit_variable"] = False
-    if "axes" in options and file.suffix.lower() not in SUFFIXES:
-        raise ValueError(f"--axes applies only to counts, in {', '.join(SUFFIXES)} files.")
-    if "axes" not in options and (
-        file.suffix.lower() not in (".npy", ".npz") or file.name in FILES
-    ):
-        with contextlib.suppress(BinnedCountsError):
-            spikes = jn.read_spikes(file, **{k: v for k, v in options.items() if k != "table"})
-            data = spikes.bin(bin_width or DEFAULT_BIN_WIDTH, table=options.get("table"))
-            if len(suspects := spikes.summary().suspects):
-                _report(
-                    "warning",
-                    f"Units {listed(suspects, 40)} fire within 0.5 ms of another at ten or more "
-                    "times chance. They may share spikes, which inflates co-smoothing. All stay.",
-                )
-            return data
-    for name in options.keys() - {"axes", "variable"}:
-        raise ValueError(f"{file} holds binned counts, to which {_flag(name)} does not apply.")
-    if bin_width is None and file.exists():
-        raise ValueError(f"{file} holds binned counts. State their --bin-width, in seconds.")
-    return jn.read_counts(file, bin_width=bin_width or DEFAULT_BIN_WIDTH, **options)
+    table = options.pop("table", None)
+    found = read_either(file, bin_width, **options)
+    if isinstance(found, jn.Trials):
+        if table is not None:
+            raise ValueError(f"{file} holds binned counts, to which --table does not apply.")
+        return found
+    data = found.bin(bin_width or DEFAULT_BIN_WIDTH, table=table)
+    if len(suspects := found.summary().suspects):
+        _report(
+            "warning",
+            f"Units {listed(suspects, 40)} fire within 0.5 ms of another at ten or more times "
+            "chance. They may share spikes, which inflates co-smoothing. All stay.",
+        )
+    return data
 
 
 def _flag(name: str) -> str:

@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pymatreader
 import pytest
 from scipy import stats
 from scipy.io import savemat
@@ -85,6 +86,15 @@ def test_the_command_needs_the_bin_width_and_axes_of_counts(tmp_path, capsys, na
         arguments += more
     assert cli.main(arguments) == 0
     assert f"4 units, {counts.sum():,} spikes, 10 trials" in capsys.readouterr().out
+
+
+def test_a_matlab_file_of_counts_is_loaded_once(monkeypatch, tmp_path, capsys):
+    savemat(path := tmp_path / "counts.mat", {"y": np.random.default_rng(0).poisson(2, (600, 4))})
+    loads, load = [], pymatreader.read_mat
+    monkeypatch.setattr(pymatreader, "read_mat", lambda path: loads.append(path) or load(path))
+    arguments = ["--bin-width", "0.1", "--out", str(tmp_path), "--models", "gamma_poisson"]
+    assert cli.main(["compare", str(path), *arguments]) == 0
+    assert loads == [path] and "one recording of 600 bins" in capsys.readouterr().out
 
 
 def test_the_command_on_a_recording(recordings, tmp_path, capsys):

@@ -80,6 +80,12 @@ TABLES = {
     "Phy's labels": (table("cluster_id,time,cluster_label", "{n},{s},good"), {}),
     "wide, numbered": ("1,2,10\n.005,.01,.08\n.02,.011\n.045,.06\n.099\n", {"wide": True}),
     "wide, zeros": ("u1,u2,u10\n.005,.01,.08\n.02,.011,0\n.045,.06,0\n.099,0,0\n", {"wide": True}),
+    "wide, indexed and padded with -1": (
+        "Unnamed: 0,u1,u2,u10\n0,.005,.01,.08\n1,.02,.011,-1\n2,.045,.06,-1\n3,.099,-1,-1\n",
+        {"wide": True},
+    ),
+    "an open quote in a title": ('Probe 2" deep\n"Rat 7\n' + CLEAN, {}),
+    "one id spelt two ways": (table("unit,time", "{n},{s}").replace("2,0.06", "2.0 ,0.06"), {}),
     "wide": ("u1,u2,u10\n.005,.01,.08\n.02,.011,\n.045,.06,\n.099,,\n", {"wide": True}),
 }
 
@@ -96,6 +102,8 @@ def test_a_table_reads_as_the_clean_one(tmp_path, contents, options):
     path = written(tmp_path, contents)
     assert_array_equal(counts_of(path, **options), COUNTS)
     assert jn.read_spikes(path, **options).unit_ids.tolist() in (["u1", "u2", "u10"], [1, 2, 10])
+    if isinstance(contents, str):
+        assert_array_equal(counts_of(written(tmp_path, contents.rstrip()), **options), COUNTS)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +154,11 @@ def test_a_list_of_times_is_one_unit(tmp_path, contents):
         (table("unit,time", "{n},{s}") + "NaN,0.1\n", "line 10, the unit is missing"),
         (table("unit,time", "{n},{s}") + "#4,0.1\n", "line 10, '#4' could be a unit or a comment"),
         ("# unit 1\n0.1\n0.3\n# unit 2\n0.2\n", "start again.*line 5"),
+        (table("unit,time,num_spikes", "{u},{s},{n}"), "may be bins"),
+        (table("time,neuron1", "{s},{ch}"), "seem to be bins"),
+        (table("ISI (s)", "{s}"), "time_column="),
+        (table("", "{c}"), "one number or two.*decimal="),
+        ("unit;time\nu1;999,5\nu1;1.000,25\n", "line 3.*decimal="),
         ("", "no spike times"),
         ("unit,time\n", "no spike times"),
         (b"PK\x03\x04" + bytes(range(256)), "not text"),
@@ -173,6 +186,93 @@ def test_arguments_settle_ambiguous_tables(tmp_path):
     data = jn.read_spikes(path, trial_window=(0, 0.08)).bin(0.04)
     assert_array_equal(data.counts[..., 0], [[1, 1], [0, 0], [2, 0]])
     assert data.mask is None and data.trial_info["trial"].tolist() == [1, 2, 3]
+
+
+def long_table(header, row):
+    """Forty rows. `tick` is a 30 Hz clock, and `t` rises unevenly to 13.8 s."""
+    rows = [
+        row.format(
+            tick=i / 30, lap=i % 10 / 30, trial=i // 10, k=i * i % 3, on=i % 7 == 0, t=i**1.5 / 17.6
+        )
+        for i in range(40)
+    ]
+    return "\n".join([header, *rows]).lstrip()
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "options", "message"),
+    [
+        ("time,neuron", "{tick:.3f},{k}", {}, "bins.*'neuron'.*time_column= and unit_column="),
+        ("time,unit1,unit2", "{tick},{k},{on:d}", {}, "bins"),
+        ("time,unit1,unit2", "{tick},{k},{on:d}", {"time_column": 0}, "bins"),
+        ("time,cell_id_3", "{tick},{k}", {}, "bins"),
+        ("", "{tick},{k}", {}, "bins"),
+        ("time,spike", "{tick},{on}", {"unit_column": False}, "bins"),
+        ("time,unit,spikes", "{tick},a,{k}\n{tick},b,0", {}, "bins.*'spikes'"),
+        ("trial,time,cell", "{trial},{lap},{k}", {"trial_window": (0, 1)}, "bins"),
+        ("time,a,b", "{tick},{k},{t}", {"wide": True}, "not a unit each"),
+        ("a,b", "{k},{on:d}", {"wide": True, "time_unit": "ms"}, "as counts do"),
+        ("", "{k}", {"time_unit": "ms"}, "as counts do"),
+        ("40", "{t}", {}, "40 is out of order"),
+        ("stimulus,unit,time", "s{trial},a,{lap}", {}, "restart where column 'stimulus'"),
+    ],
+)
+def test_tables_of_other_things_are_not_read_as_spikes(tmp_path, header, row, options, message):
+    with pytest.raises(ValueError, match=message):
+        jn.read_spikes(written(tmp_path, long_table(header, row)), **options)
+
+
+def test_rows_of_units_are_not_read_as_columns(tmp_path):
+    np.savetxt(path := tmp_path / "rows.txt", np.outer([0.3, 0.1, 0.2], np.arange(1, 20)))
+    with pytest.raises(ValueError, match="Each row rises"):
+        jn.read_spikes(path, wide=True)
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "options", "sizes"),
+    [
+        ("time,neuron1", "{tick},{k}", {"time_column": 0, "unit_column": 1}, [14, 26]),
+        ("time,unit", "{tick},{k}", {"unit_column": "unit"}, [14, 26]),
+        ("time,unit_id", "{tick},{k}", {}, [14, 26]),
+        ("time,unit", "{tick},u{k}", {}, [14, 26]),
+        ("time,unit", "{tick},1\n{tick},2", {}, [40, 40]),
+        ("time", "{tick}", {}, [40]),
+        ("stimulus,unit,time", "s{trial},a,{lap}", {"time_column": "time"}, [40]),
+    ],
+)
+def test_regular_spikes_stay_readable(tmp_path, header, row, options, sizes):
+    spikes = jn.read_spikes(written(tmp_path, long_table(header, row)), **options)
+    assert [*map(len, spikes.times)] == sizes
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "whole", "cut", "options"),
+    [
+        ("unit,time", "{k},{t:.4f}", "1,14.2500", "1,14.2", {}),
+        ("unit,time", "{k},{t:.3e}", "1,1.425e+01", "1,1.425e+0", {}),
+        ("unit,time", "{k},{t}", "1,13.9", "1,13.", {}),
+        ("unit,time", "a,{t}\nb,9{t}", "a,14.25", "a,1", {}),
+        ("unit,sample", "{k},{t:.0f}000", "1,15000", "1,150", {"sample_rate": 1000}),
+        ("unit,time,amplitude", "{k},{t},{k}", "1,14.25,3", "1,14.2", {}),
+        ("time,unit", "{t},u1{k}", "14.25,u11", "14.25,u1", {}),
+        ("time,unit\n0.5,1", "{t},1{trial}", "14.25,13", "14.25,1", {}),
+        ("", "{t:.3f}", "14.250", "14.2", {}),
+        ("a,b", "{t:.3f},{t:.3f}", "14.250,14.250", "14.250,14", {"wide": True}),
+    ],
+)
+def test_a_last_line_that_was_cut_is_refused(tmp_path, header, row, whole, cut, options):
+    above = long_table(header, row) + "\n"
+    with pytest.raises(ValueError, match=f"Line {len(above.splitlines()) + 1}, the last.*cut"):
+        jn.read_spikes(written(tmp_path, above + cut), **options)
+    contents = (above + whole, above + whole + "\n", above + cut + "\n")
+    bare, ended, vouched = (jn.read_spikes(written(tmp_path, c), **options) for c in contents)
+    assert_array_equal(np.concatenate(bare.times), np.concatenate(ended.times))
+    assert vouched.num_spikes == ended.num_spikes
+
+
+def test_a_new_unit_may_start_on_an_unended_last_line(tmp_path):
+    spikes = jn.read_spikes(written(tmp_path, long_table("unit,time", "a,{t}") + "\nb,1"))
+    assert spikes.times[1].tolist() == [1]
 
 
 @pytest.mark.parametrize("cell", ["#{n}", "1.{n:02}e+00"])
@@ -274,6 +374,7 @@ MATLAB = {
     "CellExplorer": {"spikes": {"times": cells(TRAINS), "ts": cells(3e4 * t for t in TRAINS)}},
     "text ids": {"spike_times": SECONDS, "unit": cells(UNITS)},
     "templates too": {"st": SECONDS, "clu": NUMBERS, "spike_templates": NUMBERS % 2},
+    "as many trials as units": {"spikes": cells(TRAINS), "nTrials": 3, "unit_ids": [1, 2, 10]},
     "two columns": {"data": np.column_stack([NUMBERS, SECONDS])},
 }
 
@@ -300,6 +401,8 @@ def test_ambiguous_or_damaged_matlab_files(tmp_path):
     [
         ({"spikes": cells(TRAINS * 2).reshape(2, 3), "tone": SECONDS}, "grid of cells"),
         ({"trials": {"spike_times": cells(TRAINS)}}, "trials, not units"),
+        ({"spikes": cells(TRAINS), "trial_type": [1, 2, 1]}, "trials, not units"),
+        ({"spikes": cells(TRAINS), "nTrials": 3}, "trials, not units"),
         ({"spike_times": SECONDS, "spike_clusters": NUMBERS[1:]}, "unit_variable="),
         ({"spikes": {"times": SECONDS}, "clusters": NUMBERS}, "unit_variable="),
         ({"spikes": np.arange(100) % 7 == 0}, "read_counts"),

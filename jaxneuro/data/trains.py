@@ -104,17 +104,22 @@ def _split(times: np.ndarray, units: Any, unit_ids: Any) -> tuple[list[np.ndarra
     if len(units) != len(times):
         raise ValueError(f"units has {len(units)} entries, but times has {len(times)} spikes.")
     refuse_entries("units", units, units != units, "Give every spike a unit.", ("spike",))
-    present, index, sizes = np.unique(units, return_inverse=True, return_counts=True)
-    index = index.astype(np.min_scalar_type(len(present)))  # NumPy sorts narrow types by radix.
-    runs = np.split(times[np.argsort(index, kind="stable")], np.cumsum(sizes))
-    trains = dict(zip(present.tolist(), runs[:-1], strict=True))
+    trains = trains_by_id(times, *np.unique(units, return_inverse=True))
     if unit_ids is None:
-        unit_ids = sorted(trains, key=_natural_order)
+        unit_ids = list(trains)
     if unlisted := trains.keys() - set(unit_ids := np.asarray(unit_ids).tolist()):
         raise ValueError(f"units has {listed(sorted(unlisted))}, which unit_ids does not list.")
     if len(set(unit_ids)) < len(unit_ids):
         raise ValueError("unit_ids has duplicates, which units cannot tell apart. List each once.")
     return [trains.get(unit, times[:0]) for unit in unit_ids], unit_ids
+
+
+def trains_by_id(times: np.ndarray, ids: np.ndarray, codes: np.ndarray) -> dict[Any, np.ndarray]:
+    """Each unit's times, with u2 before u10, where `ids[codes]` is the unit of each spike."""
+    narrow = codes.astype(np.min_scalar_type(len(ids)))  # NumPy sorts narrow types by radix.
+    runs = np.split(times[np.argsort(narrow, kind="stable")], np.cumsum(np.bincount(codes)))
+    pairs = zip(ids.tolist(), runs[:-1], strict=True)
+    return dict(sorted(pairs, key=lambda pair: _natural_order(pair[0])))
 
 
 def _natural_order(unit: Any) -> Any:

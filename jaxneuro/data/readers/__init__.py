@@ -6,11 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from jaxneuro.data.readers.matlab import read_matlab
+from jaxneuro.data.readers.counts import SUFFIXES, counts_in
+from jaxneuro.data.readers.matlab import BinnedCountsError, read_matlab
 from jaxneuro.data.readers.nwb import read_nwb
 from jaxneuro.data.readers.phy import FILES, read_phy
 from jaxneuro.data.readers.tables import read_table
 from jaxneuro.data.spikes import Spikes
+from jaxneuro.data.trials import Trials
 
 _READERS: dict[str, Callable[..., Spikes]] = {".nwb": read_nwb, ".mat": read_matlab}
 _READERS |= dict.fromkeys((".csv", ".tsv", ".txt"), read_table)
@@ -45,3 +47,20 @@ def read_spikes(path: str | PathLike[str], **options: Any) -> Spikes:
     for name in options.keys() - set(known):
         raise ValueError(f"{name}= does not apply to {path.name}. Its options are {known}.")
     return reader(path, **options)
+
+
+def read_either(path: Path, bin_width: float | None, **options: Any) -> Spikes | Trials:
+    """Spike times or binned counts, whichever the file holds. Only counts need `bin_width`."""
+    path, loaded = path.expanduser(), None
+    suffix = path.suffix.lower()
+    says_counts = suffix in SUFFIXES and (suffix not in _READERS or "axes" in options)
+    if not says_counts or path.name in FILES or not path.is_file():
+        try:
+            return read_spikes(path, **options)
+        except BinnedCountsError as error:
+            loaded = error.variables
+    for name in options.keys() - {"axes", "variable"}:
+        raise ValueError(f"{path} holds binned counts, to which {name}= does not apply.")
+    if bin_width is None:
+        raise ValueError(f"{path} holds binned counts. State their bin_width=, in seconds.")
+    return counts_in(path, loaded, bin_width, **options)

@@ -18,6 +18,7 @@ _SUMMARY = re.compile(r"(grand |sub)?(total|sum|mean|average|count)s?:?", re.IGN
 def sampled_numbers(text: Text) -> np.ndarray:
     width = len(text.names)
     cells = [cell.replace(",", ".") for row in text.sample for cell in (row + [""] * width)[:width]]
+    cells = [{"false": "0", "true": "1"}.get(cell.lower(), cell) for cell in cells]
     numbers = optional_module("pandas").to_numeric(cells, errors="coerce")
     return np.reshape(numbers, (-1, width)).astype(float)
 
@@ -25,8 +26,9 @@ def sampled_numbers(text: Text) -> np.ndarray:
 def read_frame(text: Text, labels: list[int], decimal: str | None) -> Any:
     """The rows that hold anything, indexed by line number."""
     width, start = len(text.names), text.num_skipped
-    frame = optional_module("pandas").read_csv(
-        io.BytesIO(b"\n" * start + text.contents.encode().split(b"\n", start)[-1]),
+    pandas = optional_module("pandas")
+    frame = pandas.read_csv(
+        io.BytesIO(text.contents.encode()),
         sep=text.delimiter or r"\s+",
         names=range(max([width, *map(len, text.sample)])),
         skiprows=start,
@@ -35,9 +37,11 @@ def read_frame(text: Text, labels: list[int], decimal: str | None) -> Any:
         na_values=[""],
         skipinitialspace=True,
         skip_blank_lines=False,
-        low_memory=False,
+        low_memory=False,  # pandas 2 overlooks extra cells in the first row of each chunk.
     )
     frame.index += start + 1
+    for position in labels:  # As codes, they are searched and grouped at the speed of integers.
+        frame[position] = pandas.Categorical.from_codes(*frame[position].factorize())
     if (spare := frame.iloc[:, width:].notna().any(axis=1)).any():
         raise ValueError(f"Line {spare.idxmax()} has more than the {width} cells of the others.")
     return frame.dropna(how="all")
@@ -60,7 +64,8 @@ def numbers_of(cells: Any, text: Text, decimal: str | None) -> Any:
         plain = written.str.replace(r"\.(?=\d{3}\b)", "", regex=True).str.replace(",", ".")
     numbers = optional_module("pandas").to_numeric(plain, errors="coerce").astype(float)
     if (bad := numbers.isna() & ~written.isin(_MISSING)).any():
-        _refuse(written[bad], "is not a number")
+        hint = '. Give decimal="," if it is' * bool(re.search(r"\.\d{3},", written[bad].iloc[0]))
+        _refuse(written[bad], f"is not a number{hint}")
     return numbers
 
 
@@ -68,25 +73,30 @@ def _refuse(cells: Any, fault: str) -> NoReturn:
     raise ValueError(f"On line {cells.index[0]}, {cells.iloc[0][:40]!r} {fault}.")
 
 
-def labels_of(frame: Any, positions: list[int], kind: str) -> np.ndarray:
-    """Whole numbers where the column has nothing else, and otherwise text as it was written."""
+def labels_of(frame: Any, positions: list[int], kind: str) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct labels and each row's place among them. They are text unless all are whole."""
     if (blank := frame[positions].isna().any(axis=1)).any():
         raise ValueError(f"On line {blank.idxmax()}, the {kind} is missing.")
-    cells = functools.reduce(lambda left, right: left + "/" + right, (frame[n] for n in positions))
-    if cells.empty:
+    if frame.empty:
         raise ValueError("It holds no spike times.")
-    codes, distinct = cells.factorize()
-    names = [name.strip() for name in distinct]
+    cells = functools.reduce(_joined, (frame[n] for n in positions))
+    codes, names = cells.cat.codes.to_numpy(), [name.strip() for name in cells.cat.categories]
     if summing := [code for code, name in enumerate(names) if _SUMMARY.fullmatch(name)]:
         _refuse(cells[np.isin(codes, summing)], f"is a summary, not a {kind}. Delete it")
     if (marked := np.char.startswith(names, "#")).any() and not marked.all():
         _refuse(cells[marked[codes]], f'could be a {kind} or a comment. Start comments with "# "')
     whole = np.array([_is_whole(name) for name in names])
-    if whole.all():
-        return np.array(names, float).astype(np.int64)[codes]
-    if whole.any() and np.isin(names, _MISSING)[~whole].all():
+    if whole.any() and not whole.all() and np.isin(names, _MISSING)[~whole].all():
         raise ValueError(f"On line {cells[~whole[codes]].index[0]}, the {kind} is missing.")
-    return np.array(names)[codes]
+    labels = np.array(names, float).astype(np.int64) if whole.all() else np.array(names)
+    distinct, places = np.unique(labels, return_inverse=True)
+    return distinct, places.astype(codes.dtype)[codes]
+
+
+def _joined(left: Any, right: Any) -> Any:
+    lefts, rights = left.cat.categories, right.cat.categories
+    pairs = (left.cat.codes.astype(int) * len(rights) + right.cat.codes).astype("category").cat
+    return pairs.rename_categories(lambda n: f"{lefts[n // len(rights)]}/{rights[n % len(rights)]}")
 
 
 def _is_whole(name: str) -> bool:

@@ -15,8 +15,9 @@ _UNIT = rf"(spike)?(unit|cluster|clu|neuron|cell|sender|gid)s?({_ID})?"
 _SITE = r"(channel|chan|ch|electrode|tetrode|shank|probe)s?(id)?"
 _SOURCE = r"(animal|subject|mouse|rat|monkey|area|region|file)(id|name)?"
 _TRIAL = rf"(trial|sweep|rep|repeat|repetition|session|block|segment|run)s?({_ID})?"
-_MEASURES = r"amp|amplitudes?|depth|width|quality"
+_MEASURES = r"amp|amplitudes?|depth|width|quality|isis?|intervals?"
 _ROW_NUMBERS = r"index|unnamed"
+_TOTAL = re.compile(r"(.*[_ ])?(n|num|number.of)[_ .]?spikes", re.IGNORECASE)
 _CATEGORIES = rf"type|group|condition|stim|stimulus|{_SOURCE}"
 
 
@@ -51,6 +52,10 @@ def names_trials(name: str) -> bool:
     return _says(_TRIAL, name)
 
 
+def names_row_numbers(name: str) -> bool:
+    return _says_only(_ROW_NUMBERS, name)
+
+
 def names_units(name: str) -> bool:
     other = _says(_TIME, name) or _says(_SITE, name) or _says(r"type|group|quality|depth", name)
     return _says(_UNIT, name) and not other
@@ -77,13 +82,13 @@ class Columns(NamedTuple):
         found = [n for n in found if _says(_TIME, self.names[n])] or found
         own = self._named(lambda name: _says(_SPIKE, name) and says_only_spike_times(name))
         found = [n for n in found if n in own] or found
-        if counts := self._named(lambda name: _says("counts?|nspikes", name)):
+        if counts := self._named(lambda name: _says("counts?", name) or _TOTAL.match(name)):
             raise ValueError(
                 f"With {self.names[counts[0]]!r}, its rows may be bins, whose counts belong in "
                 "jn.trials. If each row is one spike, give time_column=."
             )
         if not found:
-            found = [n for n in self._others() if np.isfinite(self.numbers[:, n]).any()]
+            found = [n for n in self._others() if self._is_numeric(n)]
             found = [n for n in found if not self.is_label(n)] if len(found) > 1 else found
         if len(found) != 1:
             raise ValueError(
@@ -115,6 +120,20 @@ class Columns(NamedTuple):
             )
         return found
 
+    def of_one_unit_each(self) -> list[int]:
+        """Those named as "neuron1" is, unless another column gives the units."""
+        found = self._named(names_units)
+        numbered = all(re.fullmatch(r"[a-zA-Z]+[ _#-]?\d+", self.names[n]) for n in found)
+        return [n for n in found if numbered and self._is_numeric(n)]
+
+    def readings(self, known: list[int]) -> list[int]:
+        """Others whose numbers change, and are neither named as ids nor counting the rows."""
+        ids = self._named(lambda name: _says(f"ids?|sender|gid|{_TRIAL}|{_CATEGORIES}", name))
+        ids = [n for n in ids if not self.names[n][-1].isdigit()]
+        steps = np.diff(np.nan_to_num(self.numbers), axis=0)
+        changing = np.flatnonzero(steps.any(axis=0) & (steps <= 0).any(axis=0))
+        return [n for n in changing.tolist() if n not in (*known, *ids)]
+
     def sources(self) -> list[int]:
         """Those within which units may be numbered afresh."""
         return self._named(lambda name: _says(f"{_SITE}|{_SOURCE}", name))
@@ -141,9 +160,12 @@ class Columns(NamedTuple):
         whole = (values == np.floor(values)).all() and 2 * len(np.unique(values)) <= len(values)
         return bool(whole or np.isnan(values).all())
 
+    def _is_numeric(self, position: int) -> bool:
+        return bool(np.isfinite(self.numbers[:, position]).any())
+
     def _has_other_name(self, position: int) -> bool:
         name = self.names[position]
-        is_numeric = bool(name) and np.isfinite(self.numbers[:, position]).any()
+        is_numeric = bool(name) and self._is_numeric(position)
         return _says(_CATEGORIES, name) or (is_numeric and not _says("id|label|name", name))
 
     def _listing(self) -> str:

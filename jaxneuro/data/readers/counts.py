@@ -9,7 +9,13 @@ import numpy as np
 from jaxneuro.data.arrays import trials
 from jaxneuro.data.checks import naming_file
 from jaxneuro.data.readers.clocks import words_of
-from jaxneuro.data.readers.variables import choose, holds_counts, load_variables, padded_trains
+from jaxneuro.data.readers.variables import (
+    Variables,
+    choose,
+    holds_counts,
+    load_variables,
+    padded_trains,
+)
 from jaxneuro.data.trials import Trials
 
 SUFFIXES = (".npy", ".npz", ".mat")
@@ -32,14 +38,21 @@ def read_counts(
     path = Path(path).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist.")
-    return _read(path, bin_width, axes, variable)
+    return counts_in(path, None, bin_width, axes=axes, variable=variable)
 
 
 @naming_file
-def _read(path: Path, bin_width: float, axes: Any, variable: str | None) -> Trials:
+def counts_in(
+    path: Path,
+    loaded: Variables | None,
+    bin_width: float,
+    *,
+    axes: Any = None,
+    variable: str | None = None,
+) -> Trials:
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"Counts are read from {', '.join(SUFFIXES)} files.")
-    variables = load_variables(path)
+    variables = loaded or load_variables(path)
     name = choose(
         variables,
         "variable",

@@ -1,5 +1,6 @@
 """Spike times from MATLAB v5 and v7.3 files, through pymatreader."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,10 @@ from jaxneuro.data.spikes import Spikes
 class BinnedCountsError(ValueError):
     """The file holds counts, where spike times were expected."""
 
+    def __init__(self, message: str, variables: Variables | None = None) -> None:
+        super().__init__(message)
+        self.variables = variables
+
 
 @naming_file
 def read_matlab(
@@ -59,7 +64,9 @@ def read_matlab(
             "pass them to jn.spikes."
         )
     if holds_counts(times):
-        raise BinnedCountsError(f"{name} holds binned counts. Read them with jn.read_counts.")
+        raise BinnedCountsError(
+            f"{name} holds binned counts. Read them with jn.read_counts.", variables
+        )
     clock = name.rpartition(".")[2], time_unit, sample_rate
     if not isinstance(times, list) and times.ndim == 2 and 2 in times.shape:
         table = times if times.shape[1] == 2 else times.T
@@ -68,7 +75,7 @@ def read_matlab(
             return timed_spikes(*clock, table[:, 1 - labels[0]], table[:, labels[0]].astype(int))
     if not isinstance(times, list):
         times = padded_trains(times) or times
-    if isinstance(times, list) and variable is None and names_trials(name):
+    if isinstance(times, list) and variable is None and _are_trials(variables, name, len(times)):
         raise ValueError(
             f"{name} seems to hold trials, not units. Put them on one clock for jn.spikes, or give "
             f"variable={name!r} if each is a unit."
@@ -79,6 +86,20 @@ def read_matlab(
         )
     times = [cell.ravel() for cell in times] if isinstance(times, list) else times.ravel()
     return timed_spikes(*clock, times, *_units(variables, name, times, unit_variable))
+
+
+def _are_trials(variables: Variables, name: str, num_cells: int) -> bool:
+    """Whether cells are named as trials, or their number matches the trials' and not the units'."""
+    parent = name.rpartition(".")[0]
+    matching = [
+        other.rpartition(".")[2]
+        for other, value in variables.items()
+        if other.startswith(parent)
+        if num_cells in ([len(value)] if isinstance(value, list) else value.shape or [value])
+    ]
+    says_trials = any("trial" in other.lower() for other in matching)
+    says_units = any(re.search("(?i)unit|neuron|cell|clu", other) for other in matching)
+    return names_trials(name) or (says_trials and not says_units)
 
 
 def _says_spikes(name: str) -> bool:

@@ -1,6 +1,7 @@
 """The layout of a table as people save it: its delimiter, its header, and where its rows start."""
 
 import csv
+import io
 import itertools
 import re
 from pathlib import Path
@@ -11,7 +12,7 @@ from jaxneuro.data.readers.clocks import unit_named_by
 from jaxneuro.data.readers.columns import names_times
 
 MAX_BYTES = 2e9
-_NUM_SAMPLED, _MOST_TITLE_LINES = 1000, 100
+_NUM_SAMPLED, _MOST_TITLE_LINES, _TAIL_LENGTH = 1000, 100, 50_000
 # "#" may also head a column, or start an id such as "#1".
 _COMMENT = re.compile(r"^[ \t]*([#%](?![,;\t]|\d+[,;\t]|\d+ +[\d.]+$)|```).*", re.MULTILINE)
 _NUMBER = re.compile(r"[-+−]?[.,]?\d|nan$", re.IGNORECASE)
@@ -25,6 +26,8 @@ class Text(NamedTuple):
     names: list[str]
     num_skipped: int
     sample: list[list[str]]
+    tail: list[list[str]]
+    """The last rows, if no newline ends them."""
 
 
 def read_text(path: Path, decimal: str | None, wide: bool) -> Text:
@@ -36,7 +39,7 @@ def read_text(path: Path, decimal: str | None, wide: bool) -> Text:
     )
     if (best := decoded.best()) is None or "\0" in (contents := str(best)):
         raise ValueError("It is not text. Save the table as CSV.")
-    contents = contents.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    contents = io.IncrementalNewlineDecoder(None, True).decode(contents.lstrip("\ufeff"), True)
     head = (line[0] for line in re.finditer("^.*$", contents, re.MULTILINE))
     lines = list(itertools.islice(head, _NUM_SAMPLED))
     body = [line for line in lines if re.search(r"\d", line) and not _COMMENT.match(line)]
@@ -65,10 +68,14 @@ def read_text(path: Path, decimal: str | None, wide: bool) -> Text:
     # R heads no column of row names, and some programs end each row with a delimiter.
     spare = [""] * (width - len(names))
     names = names + spare if not any(row[-1] for row in sample) else spare + names
-    has_comments = any(mark in contents for mark in "#%`")
-    return Text(
-        _COMMENT.sub("", contents) if has_comments else contents, delimiter, names, start, sample
-    )
+    # An open quote in a title would swallow the rows below it.
+    if '"' in (titles := "\n".join(lines[:start])):
+        contents = contents.replace('"', "", titles.count('"'))
+    if any(mark in contents for mark in "#%`"):
+        contents = _COMMENT.sub("", contents)
+    ending = contents[-_TAIL_LENGTH:].split("\n")[max(start, len(contents) > _TAIL_LENGTH) :]
+    tail = [_cells(line, delimiter) for line in ending if line.strip() and ending[-1].strip()]
+    return Text(contents, delimiter, names, start, sample, tail)
 
 
 def _delimiter(body: list[str], lines: list[str], decimal: str | None) -> str | None:
@@ -80,6 +87,10 @@ def _delimiter(body: list[str], lines: list[str], decimal: str | None) -> str | 
     words = [line for line in lines if names_times(line) and not _COMMENT.match(line)]
     numbers = all(re.fullmatch(r"[^,.]*(\d,\d[^,.]*)?", line) for line in body)
     decimal_commas = numbers and (decimal == "," or (words and not any("," in w for w in words)))
+    has_header = any("," in line and not _NUMBER.match(line) for line in lines)
+    is_open = numbers and decimal is None and not decimal_commas and not has_header
+    for line in filter(re.compile(r"\d+,0\d+").fullmatch, body if is_open else ()):
+        raise ValueError(f'{line!r} could be one number or two. Give decimal="," or ".".')
     if 2 * sum("," in line for line in unquoted) > len(body) and not decimal_commas:
         return ","
     return None if any(len(line.split()) > 1 for line in body) else "\t"
