@@ -6,8 +6,12 @@ on_devices.py CHECK PORT RANK     as one of two processes, with one device each
 
 # ruff: noqa: E402
 
+import itertools
+import os
 import sys
 import warnings
+from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 
@@ -22,6 +26,7 @@ import numpy as np
 from cases import CASES, assert_close, assert_same_fit, awkward
 
 import jaxneuro as jn
+from jaxneuro.fitting import interactive
 
 BY_NAME = {case.name: case for case in CASES}
 DEVICES = jax.devices()
@@ -69,6 +74,23 @@ def trials(name):
     assert len(sharded) > len(data)
     assert sharded.counts.addressable_shards[0].data.shape[0] == len(sharded) // len(DEVICES)
     assert_same_fit(jn.fit(case.model, sharded), jn.fit(case.model, data))
+
+
+def checkpoints():
+    case, rank = BY_NAME["hmm"], jax.process_index()
+    data, folder = awkward(case).trials()[:-1], Path(os.environ["CHECKPOINTS"])
+    if rank:  # Its clock races, so that it would want to write after every chunk.
+        ticks = itertools.count(step=100.0)
+        interactive.time = SimpleNamespace(perf_counter=lambda: next(ticks))
+    sharded, path = jn.shard(data), folder / "shared"
+    with warnings.catch_warnings(action="ignore"):
+        jn.fit(case.model, sharded, max_steps=4, checkpoint=path)
+    assert jn.load(path)[1].num_steps == 4
+    assert_same_fit(jn.fit(case.model, sharded, checkpoint=path), jn.fit(case.model, data))
+    # A fit that only one process makes waits for no other, and keeps its own file.
+    if rank:
+        own = jn.fit(case.model, data, checkpoint=folder / "own")
+        assert jn.load(folder / "own")[1].objective == own.objective
 
 
 for check in sys.argv[1].split(","):

@@ -43,11 +43,12 @@ def test_gradients_populations_and_trials_on_simulated_devices(checks):
 
 
 @pytest.mark.slow
-def test_two_processes_over_loopback():
+def test_two_processes_over_loopback(tmp_path, monkeypatch):
+    monkeypatch.setenv("CHECKPOINTS", str(tmp_path))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
-    run(*(["restarts,hmm,population", port, rank] for rank in "01"))
+    run(*(["restarts,hmm,population,checkpoints", port, rank] for rank in "01"))
 
 
 @pytest.mark.parametrize(("num_lanes", "batch_size"), [(1, 4), (7, 2), (64, 64), (65, 64)])

@@ -12,10 +12,10 @@ from jaxtyping import PRNGKeyArray
 
 from jaxneuro.data.checks import warn
 from jaxneuro.data.trials import Trials
-from jaxneuro.fitting.checkpoints import Checkpoint
+from jaxneuro.fitting.checkpoints import run_with_checkpoint
 from jaxneuro.fitting.duplicates import warn_of_duplicates
 from jaxneuro.fitting.gradients import differentiable_fit
-from jaxneuro.fitting.interactive import run_interactively, run_with_checkpoint
+from jaxneuro.fitting.interactive import run_interactively
 from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Problem
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
@@ -66,7 +66,7 @@ def fit(
     if checkpoint is None:
         result = run_interactively(Lanes(problem), key, progress)
     else:
-        result = run_with_checkpoint(problem, key, progress, Checkpoint(checkpoint, problem, key))
+        result = run_with_checkpoint(problem, key, progress, checkpoint)
     status = Status(int(result.status))
     if status >= Status.NON_FINITE:
         raise FitError(result)

@@ -1,30 +1,31 @@
-"""Run the compiled loop in chunks from Python, for progress, checkpoints and Ctrl-C."""
+"""Run the compiled loop in chunks from Python, for progress and Ctrl-C."""
 
 import sys
 import time
-from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxneuro.fitting import loop
-from jaxneuro.fitting.checkpoints import Checkpoint
 from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Constants, Search
 from jaxneuro.fitting.result import Fit, Status
+from jaxneuro.fitting.sharding import of_each_process
 from jaxneuro.numerics.programs import Programs
 from jaxneuro.numerics.tracing import as_float, compiled, to_device
 
 # Each chunk allocates its working memory afresh, so a long fit takes longer ones.
 _SECONDS_PER_CHUNK = (0.25, 1.5)
 _SECONDS_BEFORE_BAR = 1.0
-_SECONDS_PER_CHECKPOINT = 30.0
 
 
 class Run:
-    """Fits under way. As a context it shows their progress, and Ctrl-C only ends it."""
+    """Fits under way. As a context it shows their progress, and Ctrl-C only ends it.
+
+    Attributes:
+        elapsed: Seconds spent on steps. Processes that share a fit agree on it.
+    """
 
     def __init__(
         self, lanes: Lanes, keys: PRNGKeyArray, progress: bool | None, label: str = ""
@@ -32,7 +33,8 @@ class Run:
         Programs.release_if_crowded()
         self.lanes = lanes
         self.search, self.constants = _begin(lanes, keys)
-        self.num_tried, self._chunk, self._seconds = 0, 1, _SECONDS_PER_CHUNK[0]
+        self.num_tried, self.elapsed = 0, 0.0
+        self._chunk, self._seconds = 1, _SECONDS_PER_CHUNK[0]
         self._bar = _progress_bar(f"{type(lanes.problem.model).__name__}{label}", progress)
 
     def __enter__(self) -> "Run":
@@ -52,12 +54,10 @@ class Run:
         started, target = time.perf_counter(), int(min(self.num_tried + self._chunk, limit))
         self.search = _run_until(self.lanes, self.constants, self.search, np.array(target))
         objective = np.fmax.reduce(np.asarray(self.search.objective), axis=None)
-        speed = (target - self.num_tried) / (time.perf_counter() - started)
-        if jax.process_count() > 1:  # All must make the same calls, so all take the slowest's pace.
-            from jax.experimental.multihost_utils import process_allgather
-
-            speed = np.min(process_allgather(np.float32(speed)))
-        self.num_tried = target
+        # All processes must make the same calls, so all take the slowest's pace.
+        seconds = float(of_each_process(time.perf_counter() - started, self.search).max())
+        speed = (target - self.num_tried) / seconds
+        self.num_tried, self.elapsed = target, self.elapsed + seconds
         self._bar.set_postfix_str(f"objective {objective:.7g}", refresh=False)
         self._bar.update(int(np.asarray(self.search.num_tried).max()) - 1 - self._bar.n)
         self._chunk = int(np.clip(speed * self._seconds, 1, 32 * self._chunk))
@@ -83,28 +83,6 @@ def run_interactively(
         while run.running:
             run.take_chunk()
     return run.result()
-
-
-def run_with_checkpoint(
-    problem: loop.Problem, key: PRNGKeyArray, progress: bool | None, checkpoint: Checkpoint
-) -> Fit:
-    saved = checkpoint.read()
-    if saved is not None:
-        unfinished = saved.status == Status.INTERRUPTED or saved.status == Status.MAX_STEPS
-        if not unfinished or saved.num_steps >= problem.max_steps:
-            return saved
-        problem = replace(problem, init=saved.params, checkpoint=saved.checkpoint)
-    written = -np.inf  # The first write comes at once, to show that it can be made.
-    with Run(Lanes(problem), key, progress) as run:
-        if saved is not None:
-            run.take_up(saved)
-        while run.running:
-            run.take_chunk()
-            if time.monotonic() - written > _SECONDS_PER_CHECKPOINT:
-                checkpoint.write(run.result())
-                written = time.monotonic()
-    checkpoint.write(result := run.result())
-    return result
 
 
 def _progress_bar(label: str, progress: bool | None) -> Any:

@@ -47,3 +47,18 @@ def shard(data: Trials, devices: Devices | None = None) -> Trials:
     if mask is not None:
         mask = placed(mask, PartitionSpec(AXIS) if mask.ndim == 3 else PartitionSpec())
     return replace(by_trial, mask=mask, labels=data.labels)
+
+
+def spans_processes(tree: Any) -> bool:
+    """Whether other processes hold parts of these arrays. They may instead fit on their own."""
+    leaves = jax.tree.leaves(tree) if jax.process_count() > 1 else []
+    return any(isinstance(leaf, jax.Array) and not leaf.is_fully_addressable for leaf in leaves)
+
+
+def of_each_process(number: float, tree: Any) -> np.ndarray:
+    """The numbers of all processes that share these arrays. Each waits here for the others."""
+    if not spans_processes(tree):
+        return np.array([number])
+    from jax.experimental.multihost_utils import process_allgather
+
+    return process_allgather(np.float32(number))
