@@ -2,7 +2,7 @@ import jax
 import numpy as np
 from scipy import stats
 
-from jaxneuro.numerics.sampling import sample_poisson
+from jaxneuro.numerics.sampling import _expanded_quantile, sample_poisson
 
 
 def test_poisson_draws_follow_scipys_distribution():
@@ -13,3 +13,16 @@ def test_poisson_draws_follow_scipys_distribution():
         values = np.unique(column)
         found = np.searchsorted(np.sort(column), values, side="right") / len(column)
         assert abs(found - stats.poisson.cdf(values, mean)).max() < 0.01  # p < 0.001 by DKW.
+
+
+def test_the_series_for_large_means_steps_where_the_distribution_does(float64):
+    for mean in (60.0, 300.0, 1e5):
+        counts = np.round(mean + np.sqrt(mean) * np.linspace(-3, 3, 50))
+        levels = stats.poisson.cdf(counts, mean)
+        for margin, expected in ((-1.1e-6, counts), (1.1e-6, counts + 1)):
+            found = _expanded_quantile(levels + margin, np.full(50, mean))
+            np.testing.assert_array_equal(found, expected)
+
+
+def test_a_mean_that_is_not_finite_gives_nan():
+    assert np.isnan(sample_poisson(jax.random.key(0), np.float32([np.inf, np.nan]))).all()

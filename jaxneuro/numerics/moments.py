@@ -7,6 +7,8 @@ from jaxtyping import Array, Bool, Float, Shaped, UInt32
 
 from jaxneuro.numerics.densities import safe_divide
 
+_TIMESCALES = 2 ** np.arange(0, 12, 0.25)
+
 
 def weighted_mean(
     values: Float[Array, "trial time *rest"], weights: Shaped[Array, "trial time ..."]
@@ -20,6 +22,26 @@ def weighted_mean(
     # The second pass removes the first's rounding, so that a constant centres to exactly 0.
     rough = mean(values)
     return rough + mean(values - rough[None, None])
+
+
+def dominant_timescales(
+    series: Float[Array, "trial time column"], in_trial: Bool[Array, "trial time"]
+) -> Float[Array, " column"]:
+    """In bins, the τ for which exp(−lag² / 2τ²) best matches each centred column's covariance.
+
+    Lag 0 is left out and all others count. The spikes of a sparse unit show slow structure only in
+    the sum over many lags.
+    """
+    num_bins = in_trial.shape[1]
+    rows = jnp.moveaxis(jnp.dstack([jax.lax.stop_gradient(series), in_trial]), -1, 0)
+    spectra = jnp.fft.rfft(rows, size := 2 ** (2 * num_bins - 1).bit_length())
+    sums = jnp.fft.irfft((spectra.real**2 + spectra.imag**2).sum(1), size)[:, 1:num_bins]
+    candidates = jnp.asarray(_TIMESCALES, series.dtype)
+    lags = jnp.arange(1, num_bins, dtype=series.dtype)
+    kernels = jnp.exp(-((lags[:, None] / candidates[None]) ** 2) / 2)
+    matches = sums[:-1] @ kernels / jnp.sqrt(abs(sums[-1:] @ kernels**2) + 1)
+    visible = candidates <= in_trial.sum(1).max()
+    return candidates[jnp.where(visible[None], matches, -jnp.inf).argmax(1)]
 
 
 def repeats_earlier(correlation: Float[Array, "column column"]) -> Bool[Array, " column"]:

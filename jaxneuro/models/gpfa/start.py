@@ -10,7 +10,8 @@ from jaxneuro.models.gpfa.observations import Observations
 from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.numerics.densities import safe_divide
 from jaxneuro.numerics.linear import sum_of_outer_products
-from jaxneuro.numerics.moments import repeats_earlier
+from jaxneuro.numerics.moments import dominant_timescales, repeats_earlier
+from jaxneuro.numerics.sampling import draw
 
 _LAG = 2
 _FACTOR_STEPS = 10
@@ -67,13 +68,13 @@ def starting_params(
     start = (loadings, jnp.maximum(1 - (loadings**2).sum(1), 0.3))
     loadings, noise = jax.lax.fori_loop(0, _FACTOR_STEPS, factor_step, start)
     weights, _ = regression(loadings, noise, 0.01)
-    correlations, rotation = jnp.linalg.eigh(
-        weights.T @ lagged @ weights + spread[:num_latents, :num_latents]
-    )
-    timescales = _LAG / jnp.sqrt(-2 * jnp.log(jnp.clip(correlations, 0.05, 0.95)))
+    _, rotation = jnp.linalg.eigh(weights.T @ lagged @ weights + spread[:num_latents, :num_latents])
+    projection = weights @ rotation * (training.loaded / training.scale)[:, None]
+    observations = training.observations
+    timescales = dominant_timescales(observations.centered @ projection, observations.in_trial)
 
     # Drawn in float32, so that one key gives one start in any precision.
-    draws = jax.random.normal(key, (num_latents + 1, num_latents), jnp.float32)
+    draws = draw(jax.random.normal, key, (num_latents + 1, num_latents), jnp.float32)
     loadings = loadings @ (rotation + 3 * _JITTER * draws[1:])
     variance = jnp.where(training.loaded, noise * training.scale**2, training.observations.variance)
     return GPFAParams(
@@ -90,6 +91,6 @@ def _correlation(training: Training, lag: int) -> Float[Array, "neuron neuron"]:
     observations = training.observations
     later = observations.centered[:, lag:]
     products = sum_of_outer_products(observations.centered[:, : later.shape[1]], later)
-    norms = training.scale * jnp.sqrt(jnp.maximum(observations.num_seen, 1))
-    weights = training.loaded / norms
+    squares = (observations.centered**2).sum((0, 1))
+    weights = training.loaded * jax.lax.rsqrt(jnp.where(training.loaded, squares, 1))
     return (products + products.T) / 2 * weights[:, None] * weights[None]

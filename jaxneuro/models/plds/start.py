@@ -12,13 +12,14 @@ from jaxneuro.models.plds.params import PLDSParams, Square
 from jaxneuro.models.plds.sites import Entries, Observations
 from jaxneuro.numerics.densities import positive
 from jaxneuro.numerics.linear import symmetric
-from jaxneuro.numerics.moments import repeats_earlier
+from jaxneuro.numerics.moments import dominant_timescales, repeats_earlier
+from jaxneuro.numerics.sampling import draw
 from jaxneuro.numerics.state_space import stacks
 from jaxneuro.numerics.state_space.stationary import stationary_covariance
 
 _LAGS = 4
 _JITTER = 0.3
-_PERSISTENCE = 0.9
+_LEAST_PERSISTENCE = 0.9
 
 
 def distinct_neurons(observations: Observations) -> Bool[Array, " neuron"]:
@@ -55,7 +56,7 @@ def starting_params(
     loadings *= jnp.sqrt(jnp.log1p(variation) / variation)
 
     # Drawn in float32, so that one key gives one start in any precision.
-    draws = jax.random.normal(key, (len(rates) + num_latents, num_latents), jnp.float32)
+    draws = draw(jax.random.normal, key, (len(rates) + num_latents, num_latents), jnp.float32)
     shrinkage = totals / (totals + num_latents)
     loadings = (
         loadings + _JITTER * draws[num_latents:] * jnp.sqrt((loadings**2).mean(1, keepdims=True))
@@ -64,10 +65,14 @@ def starting_params(
     turning = directions.T @ lagged.sum(0) @ directions / max(sum(range(len(lagged))), 1)
     turning += 0.01 * _JITTER * draws[:num_latents]
     turning = (turning - turning.T) / 4
-    dynamics = _PERSISTENCE * jnp.linalg.solve(identity - turning, identity + turning)
+    series = stacks.mixed(vectors.T / jnp.sqrt(totals)[None], residuals).T
+    timescale = dominant_timescales(series, training.in_trial[0].T > 0).min()
+    persistence = jnp.maximum(jnp.exp(-1 / timescale), _LEAST_PERSISTENCE)
+    turning *= (1 - persistence) / (1 - _LEAST_PERSISTENCE)
+    dynamics = persistence * jnp.linalg.solve(identity - turning, identity + turning)
     params = PLDSParams(
         dynamics,
-        (1 - _PERSISTENCE**2) * identity,
+        (1 - persistence**2) * identity,
         loadings,
         jnp.log(rates) - (loadings**2).sum(1) / 2,
         input_weights=jnp.zeros((num_latents, len(observations.inputs))),

@@ -25,7 +25,7 @@ from jaxneuro.models.states.base import (
 )
 from jaxneuro.models.states.emissions import Baseline, baseline_of, log_likelihood_ratios
 from jaxneuro.models.states.intervals import state_intervals
-from jaxneuro.models.states.seeding import seed_rates
+from jaxneuro.models.states.seeding import seed_rates, window_length
 from jaxneuro.numerics import markov
 from jaxneuro.numerics.densities import (
     dirichlet_log_density,
@@ -36,7 +36,8 @@ from jaxneuro.numerics.densities import (
 )
 from jaxneuro.numerics.tracing import as_float, is_traced, to_device
 
-_LONGEST_SEED_WINDOW = 8
+_SEED_BINS = 8
+_SEED_ENTRIES = 1024  # Few neurons get longer windows, which cost no more.
 
 
 class HMMParams(StateParams):
@@ -93,8 +94,11 @@ class PoissonHMM(StateModel):
     @checked
     def init(self, data: Trials, *, key: PRNGKeyArray) -> State:
         baseline = baseline_of(data)
-        rates, _ = seed_rates(data, baseline, self.num_states, _LONGEST_SEED_WINDOW, key)
-        transitions = 0.8 * jnp.eye(self.num_states) + 0.2 / self.num_states
+        longest = max(_SEED_BINS, _SEED_ENTRIES // data.num_neurons)
+        rates, _ = seed_rates(data, baseline, self.num_states, longest, key)
+        # A state that lasts for fewer bins than its window could not be told from the others.
+        switching = 0.2 / jnp.maximum(window_length(data, baseline, longest) / _SEED_BINS, 1)
+        transitions = (1 - switching) * jnp.eye(self.num_states) + switching / self.num_states
         params = HMMParams(rates, jnp.ones(self.num_states), transitions, bin_width=data.bin_width)
         return self._restricted(State(params, cache=baseline))
 

@@ -54,6 +54,12 @@ def seed_rates(
     return gains * baseline.rates[None], shares
 
 
+def window_length(data: Trials, baseline: Baseline, longest_window: int) -> Float[Array, ""]:
+    """The number of bins that hold enough spikes to tell states apart."""
+    spikes_per_bin = jnp.where(baseline.silent, 0, baseline.rates).sum() * data.bin_width
+    return jnp.minimum(_SPIKES_PER_WINDOW / spikes_per_bin, longest_window)
+
+
 def _sample_windows(
     data: Trials, baseline: Baseline, longest_window: int, key: PRNGKeyArray
 ) -> tuple[Float[Array, "window neuron"], Float[Array, "window neuron"]]:
@@ -73,8 +79,8 @@ def _sample_windows(
 
     lags = jnp.arange(longest_window)[None]
     bins = first_bins[:, None] + lags
-    spikes_per_bin = jnp.where(baseline.silent, 0, baseline.rates).sum() * data.bin_width
-    used = ((lags * spikes_per_bin < _SPIKES_PER_WINDOW) & (bins < data.num_bins))[..., None]
+    length = window_length(data, baseline, longest_window)
+    used = ((lags < length) & (bins < data.num_bins))[..., None]
     index = (trials[:, None], jnp.minimum(bins, data.num_bins - 1))
     # A silent unit says nothing about the states, so it must not sway the draw.
     scale = jnp.where(baseline.silent, 0, neurons * data.bin_width)[None]
