@@ -9,6 +9,7 @@ from cases import BIN_WIDTH, assert_close, kernel_matrix
 from scipy import linalg, stats
 
 import jaxneuro as jn
+from jaxneuro.models.gpfa.observations import transformed
 from jaxneuro.numerics.gaussian_process import filtering
 from jaxneuro.numerics.gaussian_process.kernel import state_change
 
@@ -21,7 +22,7 @@ def params():
     return jn.GPFAParams(*ARRAYS, bin_width=BIN_WIDTH)
 
 
-def dense(values):
+def dense(values, exposure=1):
     """The log-likelihood, posterior mean and marginal covariances of one trial with NaN gaps."""
     loadings, offset, noise, timescales = ARRAYS
     num_bins, seen = len(values), ~np.isnan(values).ravel()
@@ -30,7 +31,8 @@ def dense(values):
         for timescale, row in zip(timescales, np.eye(3), strict=True)
     )
     readout = np.kron(np.eye(num_bins), loadings)[seen]
-    total = readout @ prior @ readout.T + np.diag(np.tile(noise, num_bins)[seen])
+    variances = np.tile(noise, (num_bins, 1)) / exposure
+    total = readout @ prior @ readout.T + np.diag(variances.ravel()[seen])
     errors, gain = (values - offset).ravel()[seen], linalg.solve(total, readout @ prior).T
     covariance = (prior - gain @ readout @ prior).reshape(num_bins, 3, num_bins, 3)
     gaussian = stats.multivariate_normal(
@@ -167,3 +169,31 @@ def test_a_lone_sparse_neuron_is_not_predicted_from_its_own_bin():
     assert row.bits_per_spike > 0.3
     expected = np.asarray(row.model.predict(row.fit.params, data))
     assert np.median(expected) > 0.002 and expected.mean() < 2 * data.counts.mean()
+
+
+@pytest.mark.parametrize("pattern", ["steady", "ends", "any"])
+def test_partial_exposure_matches_a_dense_gaussian(pattern):
+    trials, _ = trials_of((20, 12))
+    exposure = np.ones((2, 20, 4))
+    if pattern == "ends":
+        exposure[0, 19], exposure[1, 11] = 0.01, 0.5
+    else:
+        exposure *= [0.6, 1, 0.3, 0.9]
+        exposure[0, 5] *= 0.5 if pattern == "any" else 1
+    data = jn.trials(trials, exposure=exposure, bin_width=BIN_WIDTH, real_valued=True)
+    assert data.exposure_pattern == pattern
+    if pattern == "ends":
+        trials[0][-1] = trials[1][-1] = np.nan
+    exact = [dense(trial, own[: len(trial)]) for trial, own in zip(trials, exposure, strict=True)]
+    assert_close(MODEL.log_likelihood(params(), data), exact[0][0] + exact[1][0], rtol=1e-5)
+    posterior = jax.device_get(MODEL.infer(params(), data))
+    for trial, (_, mean, covariance) in enumerate(exact):
+        assert_close(posterior.mean[trial, : len(mean)], mean, atol=1e-4)
+        assert_close(posterior.covariance[trial, : len(mean)], covariance, atol=1e-4)
+
+
+def test_blanking_keeps_the_mean_root_count_at_every_rate():
+    counts, means = np.arange(120), np.geomspace(0.01, 50, 30)[:, None]
+    roots = transformed(jn.trials(counts, exposure=0.6))[0, :, 0]
+    whole = stats.poisson.pmf(counts, means) @ np.sqrt(counts)
+    assert_close(stats.poisson.pmf(counts, 0.6 * means) @ roots, whole, rtol=0.02)

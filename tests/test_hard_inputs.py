@@ -341,3 +341,38 @@ def test_the_units_of_an_input_change_no_prediction_of_a_network(case):
     shifted = usual._replace(inputs=INPUTS * [400, 5] + [1500, 275])
     expected = [predicted(case, fitted(case, each), each) for each in (shifted, usual)]
     assert np.mean(abs(expected[0] / expected[1] - 1)) < 0.02
+
+
+BLANKED = {"exposure": np.full((*SHAPE[:2], 1), 0.6)}
+
+
+@each_case()
+def test_a_trial_is_predicted_alike_whatever_the_other_trials_hold(case):
+    recording = sample(case, **BLANKED)
+    others = recording._replace(counts=recording.counts * 3)
+    others.counts[7] = recording.counts[7]
+    found = [case.model.predict(case.truth(), r.trials())[7] for r in (recording, others)]
+    assert_close(*found, rtol=1e-3)
+
+
+@each_case()
+def test_a_fit_to_blanked_bins_predicts_whole_ones(case):
+    test = sample(case, seed=1).trials()
+    blanked, whole = (
+        float(jn.co_smoothing(case.model, jn.fit(case.model, r.trials()).params, test, [0, 1]))
+        for r in (sample(case, **BLANKED), sample(case))
+    )
+    assert blanked == pytest.approx(whole, rel=0.15, abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [jn.PoissonHMM(2), jn.GPFA(1), jn.PLDS(1)], ids=repr)
+def test_slow_structure_is_found_in_a_sparse_refractory_unit(model):
+    rng = np.random.default_rng(0)
+    rates = rng.choice([0.005, 0.04], (60, 1, 1)).repeat(500, 1)
+    spikes = rng.random(rates.shape) < rates
+    for time in range(1, 500):
+        spikes[:, time] &= ~spikes[:, max(time - 4, 0) : time].any(1)
+    data = jn.trials(spikes, bin_width=0.005)
+    found = np.asarray(model.predict(jn.fit(model, data).params, data))
+    assert np.corrcoef(found.ravel(), rates.ravel())[0, 1] > 0.85

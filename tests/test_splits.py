@@ -125,3 +125,31 @@ def test_splits_work_under_jit(lengths):
 def test_impossible_splits_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(numbered([3]))
+
+
+def overlapping(step):
+    spikes = jn.spikes([np.random.default_rng(0).uniform(0, 60, 900)])
+    return spikes.bin(0.02, align=np.arange(2, 52, step), window=(-0.5, 1))
+
+
+@pytest.mark.parametrize(
+    "divide",
+    [lambda data: jn.split(data, test_fraction=0.2), lambda data: jn.folds(data, 7, pad=True)[1]],
+)
+def test_overlapping_windows_put_no_test_bin_in_training(divide):
+    data = overlapping(0.5)
+    with pytest.warns(UserWarning, match="overlap in time"):
+        train, test = divide(data)
+    trained, tested = ({*d.times[np.asarray(d.observed)[..., 0]].round(6)} for d in (train, test))
+    assert not trained & tested and trained | tested == {*data.times.ravel().round(6)}
+    assert not np.asarray(train.counts)[~np.asarray(train.observed)].any()
+
+
+def test_windows_that_overlap_almost_wholly_are_refused():
+    with pytest.raises(ValueError, match="100% of the training bins"):
+        jn.split(overlapping(0.1), test_fraction=0.2)
+
+
+def test_blocks_of_trials_with_clocks_of_their_own_do_not_overlap():
+    train, _ = jn.split(jn.trials(np.ones((2, 600, 1))), test_fraction=0.2)
+    assert jn.split(train, test_fraction=0.2)[0].mask is None

@@ -249,3 +249,8 @@ def test_a_matrix_of_units_by_time_looks_transposed():
 def test_bad_input_names_the_argument_and_the_place(options, message):
     with pytest.raises(ValueError, match=message):
         jn.trials(**{"counts": COUNTS} | options)
+
+
+def test_transposed_trials_are_noticed():
+    with pytest.warns(UserWarning, match="looks transposed"):
+        jn.trials([np.ones((20, 1000))] * 5)

@@ -8,8 +8,10 @@ import numpy as np
 from jaxneuro.data.checks import checked_bin_width, refuse_entries, warn
 from jaxneuro.data.labels import Labels, as_column, as_table
 from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like, stack_trials
-from jaxneuro.data.trials import Trials
+from jaxneuro.data.trials import ExposurePattern, Trials
 from jaxneuro.numerics.tracing import array_module, as_float, is_traced, to_device
+
+_LONG_TRIAL = 10
 
 
 def trials(
@@ -75,7 +77,9 @@ def trials(
             as_table("unit_info", unit_info, num_neurons),
             as_table("trial_info", trial_info, num_trials),
             as_column("start_times", np.atleast_1d(starts), num_trials),
+            on_one_clock=num_trials == 1 or bool(np.ptp(starts) > 0),
         ),
+        exposure_pattern=_exposure_pattern(exposure, mask, lengths),
     )
     return data if inputs is None else data.with_inputs(inputs)
 
@@ -105,10 +109,12 @@ def _counts_and_lengths(counts: Any, lengths: Any) -> tuple[Any, tuple[int, ...]
         )
     counts = _three_axes(counts)
     num_trials, num_bins, num_neurons = counts.shape
-    if len(given_shape) == 2 and num_neurons > max(5 * num_bins, 50):
+    few_bins = num_neurons > max(5 * num_trials * num_bins, 50)
+    if few_bins and (len(given_shape) == 2 or num_trials > 1):
+        mend = "Time comes first: pass counts.T. If the shape is right, pass counts[None]."
         warn(
             f"counts has {num_neurons} neurons and only {num_bins} bins, so it looks transposed. "
-            "Time comes first: pass counts.T. If the shape is right, pass counts[None]."
+            + (mend if num_trials == 1 else "Give each trial as (time, neuron).")
         )
     if available is None:
         available = np.full(num_trials, num_bins)
@@ -196,6 +202,17 @@ def _checked_exposure(exposure: Any, counts: Any, mask: Any, in_trial: Any) -> t
         return None, mask
     shared = exposure.min(-1, keepdims=True, where=needed, initial=exposure.max())
     return (shared if (exposure == shared).all(where=needed) else exposure), mask
+
+
+def _exposure_pattern(exposure: Any, mask: Any, lengths: Any) -> ExposurePattern:
+    if exposure is None or is_traced(exposure, mask, lengths):
+        return "any"
+    left = lengths[:, None, None] - np.arange(exposure.shape[1])[None, :, None]
+    partial = exposure < 1
+    if not (partial & ((left != 1) | (lengths < _LONG_TRIAL)[:, None, None])).any():
+        return "ends"
+    needed = (left > 0) & (mask if exposure.shape[-1] > 1 else mask.any(-1, keepdims=True))
+    return "steady" if (exposure == exposure.min((0, 1))).all(where=needed) else "any"
 
 
 def _compact_mask(mask: Any, in_trial: Any, shape: tuple[int, ...]) -> Any:

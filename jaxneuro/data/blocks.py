@@ -1,11 +1,12 @@
-"""Make new trials out of stretches of old ones."""
+"""Make new trials out of parts of old ones."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
+from jaxneuro.data.intervals import overlap, union
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.tracing import array_module, is_traced, to_device
 
@@ -72,3 +73,26 @@ def _stretches(
         partial_exposure=gather(data.partial_exposure, 1),
         labels=labels,
     )
+
+
+def keep_entries(data: Trials, kept: Bool[np.ndarray, "#trial time 1"]) -> Trials:
+    """The same trials, with all other bins missing."""
+    xp = array_module(data, observed := data.observed)
+    mask = xp.asarray(observed) & kept
+    counts = to_device(xp.where(mask, data.counts, 0), data.counts.dtype)
+    return replace(data, counts=counts, mask=to_device(mask, bool))
+
+
+def shared_bins(
+    data: Trials, chosen: Bool[np.ndarray, " trial"]
+) -> Bool[np.ndarray, "trial time"] | None:
+    """The bins of other trials that overlap a chosen one in time. None if none are known to."""
+    if data.labels is None or not data.labels.on_one_clock or is_traced(data.ragged_lengths):
+        return None
+    starts, lengths, width = data.labels.start_times, known_lengths(data), data.bin_width
+    covered = union(np.column_stack([starts, starts + width * lengths])[chosen])
+    edges = starts[:, None] + width * np.arange(data.num_bins + 1)
+    # The slack is for tables whose times are rounded, so that neighbours overlap by a hair.
+    shared = overlap(covered, edges) > 0.01 * width
+    shared &= np.arange(data.num_bins) < (lengths * ~chosen)[:, None]
+    return shared if shared.any() else None

@@ -29,7 +29,7 @@ def event_counts(times: Any, data: Trials) -> Float[np.ndarray, "trial time"]:
 
 def _sorted_by_trial(times: Any, data: Trials) -> list[Float[np.ndarray, " event"]]:
     if isinstance(times, float | int) or len(times) == 0 or np.ndim(times[0]) == 0:
-        on_one_clock = data.labels is None or np.ptp(data.labels.start_times) > 0
+        on_one_clock = data.labels is None or data.labels.on_one_clock
         if np.size(times) == data.num_trials > 1 and not on_one_clock:
             raise ValueError(
                 "All trials start at the same time, so each of these events would fall in all of "

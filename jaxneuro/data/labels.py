@@ -19,6 +19,8 @@ class Labels:
     unit_info: Table
     trial_info: Table
     start_times: Float[np.ndarray, " trial"]
+    on_one_clock: bool
+    """False where each trial counts time from its own start."""
 
     def take_units(self, positions: Int[np.ndarray, " kept"]) -> "Labels":
         return replace(

@@ -1,7 +1,7 @@
 """`Trials`: binned activity, as every model takes it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ from jaxneuro.data.labels import Labels, Table
 from jaxneuro.numerics.tracing import array_module, as_float, is_traced, to_device
 
 _LEAVES = ("counts", "inputs", "mask", "ragged_lengths", "partial_exposure")
+_STATIC = ("bin_width", "real_valued", "exposure_pattern")
+
+ExposurePattern = Literal["steady", "ends", "any"]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -26,6 +29,8 @@ class Trials:
 
     `mask`, `ragged_lengths` and `partial_exposure` are the compact forms of `observed`, `lengths`
     and `exposure`. Each is None when it has nothing to say, so complete data pays nothing for it.
+    `exposure_pattern` is "steady" if each neuron's exposure never changes, and "ends" if only the
+    last bins of long trials are partial.
     Labels are no part of the pytree: after a JAX transformation they read as None.
     """
 
@@ -37,15 +42,15 @@ class Trials:
     bin_width: float
     real_valued: bool
     labels: Labels | None = None
+    exposure_pattern: ExposurePattern = "any"
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[float, bool]]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
-        return leaves, (self.bin_width, self.real_valued)
+        return leaves, tuple(getattr(self, name) for name in _STATIC)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[float, bool], leaves: Any) -> "Trials":
-        arrays = dict(zip(_LEAVES, leaves, strict=True))
-        return cls(**arrays, bin_width=static[0], real_valued=static[1])
+    def tree_unflatten(cls, static: tuple, leaves: Any) -> "Trials":
+        return cls(**dict(zip(_LEAVES + _STATIC, (*leaves, *static), strict=True)))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,12 +1,12 @@
 """Co-smoothing: predict activity that inference never saw."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxneuro.data.blocks import keep_entries
 from jaxneuro.data.checks import positions_of
 from jaxneuro.data.trials import Trials
 from jaxneuro.evaluation.scores import bits_per_spike, check_scorable
@@ -49,7 +49,7 @@ def hold_out(data: Trials, held_out: Any = None) -> tuple[Trials, Trials]:
     """
     if held_out is None and data.num_neurons == 1:
         bins = _every_fourth(data.num_bins)[None, :, None]
-        return _keep_entries(data, ~bins), _keep_entries(data, bins)
+        return keep_entries(data, ~bins), keep_entries(data, bins)
     if held_out is None:
         held_out = _every_fourth(data.num_neurons)
     hidden = _hidden_units(held_out, data.num_neurons)
@@ -65,10 +65,6 @@ def _predict(
 
 def _every_fourth(size: int) -> Bool[np.ndarray, " size"]:
     return np.arange(size) % HELD_OUT_EVERY == min(size, HELD_OUT_EVERY) - 1
-
-
-def _keep_entries(data: Trials, kept: Bool[np.ndarray, "1 time 1"]) -> Trials:
-    return replace(data, mask=data.observed & kept).with_counts(data.counts)
 
 
 def _hidden_units(held_out: Any, num_neurons: int) -> Any:

@@ -8,13 +8,21 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import Bool, Int, PRNGKeyArray
 
-from jaxneuro.data.blocks import cut_into_blocks, known_lengths, take_padded
+from jaxneuro.data.blocks import (
+    cut_into_blocks,
+    keep_entries,
+    known_lengths,
+    shared_bins,
+    take_padded,
+)
+from jaxneuro.data.checks import warn
 from jaxneuro.data.trials import Trials
 
 # By default a recording goes round the groups 2 to 20 times, as often as keeps blocks this long.
 MIN_ROUNDS, MAX_ROUNDS, WANTED_BLOCK_BINS = 2, 20, 50
+_MOST_SHARED = 0.9
 
 Dealer = Callable[[Int[np.ndarray, " trial"]], Int[np.ndarray, " trial"]]
 """Gives the group of each trial from its index."""
@@ -30,7 +38,8 @@ def split(
     """Training and test trials, each in their original order.
 
     A continuous recording, or too few trials to split, is first cut into blocks. Every block
-    becomes a trial, so no history or latent state crosses a cut, and no bin is lost.
+    becomes a trial, so no history or latent state crosses a cut, and no bin is lost. Where trials
+    overlap in time, the bins that are tested become missing in training.
 
     Args:
         data: What to split.
@@ -51,7 +60,7 @@ def split(
         key=key,
         block_duration=block_duration,
     )
-    return data[groups == 0], data[groups == 1]
+    return _without_shared(data, groups == 1)[groups == 0], data[groups == 1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +79,11 @@ class Folds(Sequence[tuple[Trials, Trials]]):
         if isinstance(chosen, range):
             return [self[fold] for fold in chosen]
         tested, sizes = self.fold_of_trial == chosen, np.bincount(self.fold_of_trial)
+        trainable = _without_shared(self.data, tested)
         if not self.pad or sizes.min() == sizes.max():
-            return self.data[~tested], self.data[tested]
+            return trainable[~tested], self.data[tested]
         return (
-            take_padded(self.data, np.flatnonzero(~tested), sizes.sum() - sizes.min()),
+            take_padded(trainable, np.flatnonzero(~tested), sizes.sum() - sizes.min()),
             take_padded(self.data, np.flatnonzero(tested), sizes.max()),
         )
 
@@ -102,6 +112,20 @@ def folds(
         block_duration=block_duration,
     )
     return Folds(data, groups, pad)
+
+
+def _without_shared(data: Trials, tested: Bool[np.ndarray, " trial"]) -> Trials:
+    """Windows may overlap, and a model must not be tested on spikes that it was trained on."""
+    if (shared := shared_bins(data, tested)) is None:
+        return data
+    if (share := shared.sum() / known_lengths(data)[~tested].sum()) > _MOST_SHARED:
+        raise ValueError(
+            f"The trials overlap in time, so that {share:.0%} of the training bins lie in test "
+            "trials too. Use shorter windows, or bin the recording whole. If start_times are not "
+            "on one clock, leave them out."
+        )
+    warn("Trials overlap in time. Training bins that lie in test trials are marked as missing.")
+    return keep_entries(data, ~shared[..., None])
 
 
 def _deal(

@@ -28,7 +28,7 @@ def em_step(params: GPFAParams, training: Training) -> tuple[GPFAParams, Float[A
     )
 
     # Regress each neuron on the latents over the bins in which it was seen.
-    num_seen = jnp.maximum(observations.num_seen, 1)
+    num_seen = jnp.where(observations.num_seen > 0, observations.num_seen, 1)
     if observations.seen.ndim == 1:
         sums, squares = (means * observations.in_trial[..., None]).sum((0, 1))[None], squares[None]
         sums, squares = (
@@ -48,10 +48,11 @@ def em_step(params: GPFAParams, training: Training) -> tuple[GPFAParams, Float[A
         sum_of_outer_products(observations.centered, means) * (training.loaded / num_seen)[:, None]
     )
     loadings = jnp.linalg.solve(covariances, cross[..., None])[..., 0]
+    unexplained = (observations.variance - (loadings * cross).sum(1)) * num_seen
     updated = GPFAParams(
         loadings,
         observations.mean - (loadings * averages).sum(1),
-        jnp.maximum(observations.variance - (loadings * cross).sum(1), training.floor),
+        jnp.maximum(unexplained / jnp.maximum(observations.num_entries, 1), training.floor),
         params.timescales,
         bin_width=params.bin_width,
     )

@@ -30,9 +30,11 @@ from jaxneuro.models.protocol import (
     check_size,
     checked,
 )
+from jaxneuro.numerics.densities import safe_divide, safe_log
 from jaxneuro.numerics.gaussian_process.filtering import log_prior, sample_latents
 from jaxneuro.numerics.gaussian_process.inference import marginal_covariances, posterior_moments
 from jaxneuro.numerics.linear import column_signs
+from jaxneuro.numerics.sampling import draw
 from jaxneuro.numerics.tracing import as_float, compiled
 
 
@@ -92,11 +94,10 @@ class GPFA(Model):
             raise ValueError(f"latents has shape {latents.shape}, not {shape}.")
         latents = jnp.where(data.in_trial[..., None], latents, 0)
         errors = transformed(data) - latents @ params.loadings.T - params.offset[None, None]
-        terms = (
-            jnp.log(2 * math.pi * params.noise)[None, None] + errors**2 / params.noise[None, None]
-        )
+        precisions = observations_of(data).weights / params.noise[None, None]
+        terms = safe_log(precisions / (2 * math.pi), 0) - precisions * errors**2
         of_latents = log_prior(params.timescales_in_bins, latents, data.in_trial)
-        return of_latents - jnp.where(data.observed, terms, 0).sum() / 2
+        return of_latents + jnp.where(precisions > 0, terms, 0).sum() / 2
 
     @checked
     def infer(
@@ -104,7 +105,8 @@ class GPFA(Model):
     ) -> GPFAPosterior:
         evidence, timescales = observations_of(data).evidence(params), params.timescales_in_bins
         _, mean, _ = posterior_moments(timescales, evidence)
-        if evidence.precision.ndim == 2 and data.ragged_lengths is None:  # All trials are alike.
+        equal_lengths = data.ragged_lengths is None and data.exposure_pattern != "ends"
+        if evidence.precision.ndim == 2 and equal_lengths:  # All trials are alike.
             evidence = evidence._replace(shifts=evidence.shifts[:1], in_trial=evidence.in_trial[:1])
         covariance = marginal_covariances(timescales, evidence)
         return GPFAPosterior(mean, jnp.broadcast_to(covariance, (*mean.shape, self.num_latents)))
@@ -123,7 +125,8 @@ class GPFA(Model):
         """Latents, and `real_valued` data on the scale of root counts."""
         latent_key, noise_key = jax.random.split(key)
         latents = sample_latents(params.timescales_in_bins, latent_key, *like.shape[:2])
-        noise = jax.random.normal(noise_key, like.shape) * jnp.sqrt(params.noise)[None, None]
+        variances = safe_divide(params.noise[None, None], like.exposure, 1.0)
+        noise = draw(jax.random.normal, noise_key, like.shape) * jnp.sqrt(variances)
         values = latents @ params.loadings.T + params.offset[None, None] + noise
         return latents, replace(like.with_counts(values), real_valued=True)
 
@@ -156,11 +159,11 @@ class GPFA(Model):
     @checked
     def leave_neuron_out_errors(self, params: GPFAParams, data: Trials) -> Float[Array, " latent"]:
         """The summed squared error of `leave_neuron_out` with 1, 2, … dimensions."""
-        targets, observed = transformed(data) - params.offset[None, None], data.observed
+        targets, exposure = transformed(data) - params.offset[None, None], data.exposure
 
         def squared_errors(terms: Array, neuron: Array) -> Array:
             errors = jnp.cumsum(terms, -1) - targets[..., neuron, None]
-            return jnp.where(observed[..., neuron, None], errors**2, 0).sum((0, 1))
+            return (exposure[..., neuron, None] * errors**2).sum((0, 1))
 
         return self._without_each(params, data, squared_errors).sum(0)
 

@@ -3,21 +3,27 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.gpfa.params import GPFAParams
-from jaxneuro.numerics.densities import safe_divide, safe_sqrt
+from jaxneuro.numerics.densities import safe_divide, safe_log, safe_sqrt
 from jaxneuro.numerics.gaussian_process.inference import Evidence, log_normalizer
+
+_LEAST_CORRECTED = 0.25  # Below this exposure, a corrected spike would be an outlier.
 
 
 class Observations(NamedTuple):
-    """Root counts, less each neuron's mean. Unobserved entries are zero.
+    """Root counts, each of which weighs as much as its bin is exposed.
 
     Attributes:
-        seen: 1 where observed, by neuron or by entry.
-        num_seen, variance: Of each neuron's observed entries.
+        centered: The weighted deviations from each neuron's mean.
+        seen: The weights, by neuron or by entry. They are 0 where nothing is observed.
+        mean, variance: Of each neuron's entries, under those weights.
+        num_seen, num_entries: The sum of a neuron's weights, and how many are positive.
+        log_weight: The sum of the logs of all those.
     """
 
     centered: Float[Array, "trial time neuron"]
@@ -26,6 +32,12 @@ class Observations(NamedTuple):
     mean: Float[Array, " neuron"]
     variance: Float[Array, " neuron"]
     num_seen: Float[Array, " neuron"]
+    num_entries: Float[Array, " neuron"]
+    log_weight: Float[Array, ""]
+
+    @property
+    def weights(self) -> Float[Array, "trial time neuron"]:
+        return _by_entry(self.seen, self.in_trial)
 
     @property
     def num_bins(self) -> Float[Array, ""]:
@@ -60,7 +72,8 @@ class Observations(NamedTuple):
     def noise_log_likelihood(self, params: GPFAParams) -> Float[Array, ""]:
         """The log-likelihood if the latents were zero."""
         squares = (self.variance + (params.offset - self.mean) ** 2) / params.noise
-        return -(self.num_seen * (jnp.log(2 * math.pi * params.noise) + squares)).sum() / 2
+        terms = self.num_entries * jnp.log(2 * math.pi * params.noise) + self.num_seen * squares
+        return (self.log_weight - terms.sum()) / 2
 
     def log_likelihood(self, params: GPFAParams) -> Float[Array, ""]:
         of_latents = log_normalizer(params.timescales_in_bins, self.evidence(params))
@@ -68,34 +81,55 @@ class Observations(NamedTuple):
 
 
 def transformed(data: Trials) -> Float[Array, "trial time neuron"]:
-    """Root counts, or real values as they are.
+    """Real values as they are, or root counts on the scale of a whole bin.
 
-    The unexposed part of a bin is filled with the neuron's mean count. Dividing by the exposure
-    instead would turn one spike in a sliver of a bin into an outlier.
+    Dividing by the exposure suits large counts. Where a bin seldom holds two spikes, the mean root
+    is linear in the rate, so a lone spike must be divided by the exposure after the root.
     """
     if data.real_valued:
         return data.counts
-    counts = data.counts
-    if data.partial_exposure is not None:
-        means = safe_divide(counts.sum((0, 1)), data.exposure.sum((0, 1)), 0.0)
-        filling = jnp.maximum(1 - data.partial_exposure, 0) * means[None, None]
-        counts = jnp.where(data.observed, counts + filling, 0)
-    return safe_sqrt(counts)
+    if data.partial_exposure is None:
+        return safe_sqrt(data.counts)
+    exposure = jnp.where(data.partial_exposure > 0, data.partial_exposure, 1)
+    correction = jax.lax.rsqrt(jnp.maximum(exposure, _LEAST_CORRECTED)) - 1
+    is_lone = jnp.exp(-3 * (data.counts - 1) ** 2)  # Smooth, for gradients in the counts.
+    return safe_sqrt(data.counts / exposure) * (1 + correction * is_lone)
 
 
 def observations_of(data: Trials) -> Observations:
-    values, observed = transformed(data), data.observed
-    if data.mask is not None and data.mask.ndim == 3:
-        seen = observed.astype(values.dtype)
-        num_seen = seen.sum((0, 1))
-    else:
-        seen = data.exposure_factors()[1]
-        num_seen = seen * data.in_trial.sum()
-    rough = safe_divide(values.sum((0, 1)), num_seen, 0.0)
+    values, (seen, in_trial) = transformed(data), _weights(data)
+    weights = _by_entry(seen, in_trial)
+
+    def total(terms: Array) -> Float[Array, " neuron"]:
+        return terms.sum((0, 1)) if seen.ndim == 3 else terms * in_trial.sum()
+
+    def weighted(terms: Array) -> Array:
+        return jnp.where(weights > 0, weights * terms, 0)
+
+    num_seen = total(seen)
+    rough = safe_divide(weighted(values).sum((0, 1)), num_seen, 0.0)
     # A second pass removes the rounding of the first, which matters far from zero.
-    mean = rough + safe_divide(
-        jnp.where(observed, values - rough[None, None], 0).sum((0, 1)), num_seen, 0.0
-    )
-    centered = jnp.where(observed, values - mean[None, None], 0)
-    variance = safe_divide((centered**2).sum((0, 1)), num_seen, 0.0)
-    return Observations(centered, seen, data.in_trial, mean, variance, num_seen)
+    mean = rough + safe_divide(weighted(values - rough[None, None]).sum((0, 1)), num_seen, 0.0)
+    deviations = values - mean[None, None]
+    variance = safe_divide(weighted(deviations**2).sum((0, 1)), num_seen, 0.0)
+    totals = num_seen, total((seen > 0).astype(seen.dtype)), total(safe_log(seen, 0)).sum()
+    return Observations(weighted(deviations), seen, in_trial, mean, variance, *totals)
+
+
+def _weights(data: Trials) -> tuple[Array, Bool[Array, "trial time"]]:
+    """`seen` and `in_trial`. Weights that change in time take the slow route, so few cases do."""
+    exposure, pattern = data.partial_exposure, data.exposure_pattern
+    if (data.mask is not None and data.mask.ndim == 3) or (
+        exposure is not None and pattern == "any"
+    ):
+        return data.exposure, data.in_trial
+    seen = data.exposure_factors()[1]
+    if exposure is None:
+        return seen, data.in_trial
+    if pattern == "steady":
+        return seen * exposure.min((0, 1)), data.in_trial
+    return seen, data.in_trial & (exposure >= 1).all(-1)
+
+
+def _by_entry(seen: Array, in_trial: Array) -> Float[Array, "trial time neuron"]:
+    return seen if seen.ndim == 3 else in_trial[..., None] * seen[None, None]

@@ -109,7 +109,7 @@ def fisher_scoring(point: Point, slope: Point, training: Training) -> Callable[[
 
     leverage = ((loadings @ (identity - explained)) * loadings).sum(1) / noise
     stretch = jnp.tanh(abs(point.excess))
-    of_excess = 2 * observations.num_seen * (stretch * jnp.clip(1 - leverage, 0.1, 1)) ** 2
+    of_excess = 2 * observations.num_entries * (stretch * jnp.clip(1 - leverage, 0.1, 1)) ** 2
     of_excess += abs(slope.excess) / jnp.maximum(stretch, 1e-6) + 1
 
     def apply(slope: Point) -> Point:
@@ -142,8 +142,8 @@ def scoring_step(params: GPFAParams, training: Training) -> tuple[GPFAParams, Ar
     step = fisher_scoring(point, at_rest, fixed)(pull_back(slope)[0])
     (_, change) = jax.jvp(lambda point: point.params(fixed, params.bin_width), (point,), (step,))
     stepped = jax.tree.map(jnp.add, params, change)
-    num_seen = jnp.maximum(training.observations.num_seen, 1)
-    noise = params.noise + 2 * params.noise**2 * slope.noise / num_seen
+    num_entries = jnp.maximum(training.observations.num_entries, 1)
+    noise = params.noise + 2 * params.noise**2 * slope.noise / num_entries
     unseen = training.observations.num_seen == 0
     return GPFAParams(
         stepped.loadings * training.loaded[:, None],
