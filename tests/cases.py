@@ -99,6 +99,16 @@ def filtered_past(data, mean_counts, basis):
     return features
 
 
+def suppression(model, params, data):
+    """What unknown counts in the last 8 bins add to the linear drive, and its slopes."""
+    basis, means = np.asarray(model.history, float)[:8], np.asarray(params.mean_counts)
+    values = np.minimum(basis @ np.asarray(params.weights)[-basis.shape[1] :], 0)
+    unknown = filtered_past(replace(data, counts=0 * data.counts), means, np.eye(len(basis)))
+    # The log of E[exp(value × count)], for a Poisson count.
+    drive = (unknown * (np.exp(values) - 1 - values).T).sum(-1)
+    return drive, (unknown * (np.exp(values) - 1).T) @ basis
+
+
 def glm_drive(model, params, data):
     own, coupled = (
         filtered_past(data, np.asarray(params.mean_counts), np.asarray(basis))
@@ -107,7 +117,8 @@ def glm_drive(model, params, data):
     coupled = coupled[:, :, list(model.sources)].reshape(*data.shape[:2], -1)
     shared = np.concatenate([data.inputs, coupled], -1)
     of_shared, of_own = np.split(np.asarray(params.weights), [shared.shape[-1]])
-    return shared @ of_shared + (own * of_own.T).sum(-1) + np.asarray(params.bias)
+    linear = shared @ of_shared + (own * of_own.T).sum(-1) + np.asarray(params.bias)
+    return linear + suppression(model, params, data)[0]
 
 
 def glm_log_joint(model, params, latents, data):
@@ -140,7 +151,8 @@ def kernel_matrix(timescale, num_bins, bin_width=BIN_WIDTH):
 
 def gpfa_log_joint(model, params, latents, data):
     means = latents @ params.loadings.T + params.offset
-    total = stats.norm.logpdf(data.counts, means, np.sqrt(params.noise))[data.observed].sum()
+    deviations = np.sqrt(params.noise / np.where(data.observed, data.exposure, 1))
+    total = stats.norm.logpdf(data.counts, means, deviations)[data.observed].sum()
     for trial, length in zip(latents, np.asarray(data.lengths), strict=True):
         for path, timescale in zip(trial[:length].T, params.timescales, strict=True):
             total += stats.multivariate_normal.logpdf(path, cov=kernel_matrix(timescale, length))
@@ -366,9 +378,8 @@ class Recording(NamedTuple):
         data = jn.trials(**self._asdict(), bin_width=BIN_WIDTH, **labels)
         exposure = data.partial_exposure
         exposure = jax.numpy.ones(self.exposure.shape) if exposure is None else exposure
-        return replace(
-            data, mask=data.observed, ragged_lengths=data.lengths, partial_exposure=exposure
-        )
+        general = {"ragged_lengths": data.lengths, "exposure_pattern": "any"}
+        return replace(data, mask=data.observed, partial_exposure=exposure, **general)
 
     def with_unit(self, unit, *, counts=None, observed=True):
         changed = self._replace(counts=self.counts.copy(), observed=self.observed.copy())

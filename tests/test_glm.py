@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from cases import assert_close, filtered_past, glm_drive
+from cases import assert_close, filtered_past, glm_drive, suppression
 from scipy import integrate, ndimage, optimize, special, stats
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
@@ -428,6 +428,8 @@ def assert_coupled_optimum(params, data):
         filtered_past(data, means, np.asarray(b)) for b in (COUPLED.history, COUPLED.coupling)
     )
 
+    own += suppression(COUPLED, params, data)[1]
+
     def features_of(neuron):
         others = [coupled[:, :, source] for source in COUPLED.sources if source != neuron]
         return np.concatenate([data.inputs, *others, own[:, :, neuron]], -1)
@@ -461,8 +463,7 @@ def test_a_strictly_refractory_neuron_converges_and_names_its_runaway_weight():
     data = coupled_recording()
     counts = np.array(data.counts)
     for time in range(1, NUM_BINS):
-        counts[:, time, 0] *= (counts[:, time - 1, 0] == 0) & OBSERVED[:, time - 1, 0]
-    counts[:, 0, 0] = 0  # The count before a trial stands at the mean, which is not zero.
+        counts[:, time, 0] *= counts[:, time - 1, 0] == 0
     data = coupled_recording(counts)
     with pytest.warns(UserWarning, match=r"ran away.*\(6, 0\)"):
         fit = jn.fit(COUPLED, data)
@@ -470,6 +471,19 @@ def test_a_strictly_refractory_neuron_converges_and_names_its_runaway_weight():
     expected = np.asarray(COUPLED.predict(fit.params, data) * data.exposure)[..., 0]
     assert expected[:, 1:][counts[:, :-1, 0] > 0].max() < 1e-5
     assert expected.sum() == pytest.approx(np.asarray(data.counts)[..., 0].sum(), rel=1e-3)
+
+
+def test_a_refractory_neuron_keeps_its_rate_where_its_past_is_unknown():
+    spikes = np.random.default_rng(0).random((2000, 13, 1)) < 0.2
+    for time in range(1, 13):
+        spikes[:, time] &= ~spikes[:, time - 1]
+    model, data = jn.GLM(history=1), jn.trials(spikes[:, 3:])
+    with pytest.warns(UserWarning, match="ran away"):
+        params = jn.fit(model, data).params
+    expected = np.asarray(model.predict(params, data))
+    assert expected[:, 1:][spikes[:, 3:-1]].max() < 1e-5
+    hidden = np.asarray(model.predict(params, data.hide_units([True])))
+    assert_close((expected[:, 0].mean(), hidden.mean()), (1 / 6, 1 / 6), rtol=0.05)
 
 
 def test_co_smoothing_never_feeds_held_out_spikes_in():

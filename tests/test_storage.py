@@ -45,7 +45,9 @@ def test_a_file_of_format_1_predicts_what_it_did(case):
         counts, inputs, expected = file["counts"], file["inputs"], file[case.name]
     data = jn.trials(counts, bin_width=0.1, inputs=inputs)
     assert is_finite(fit) and fit.converged
-    assert_close(model.predict(fit.params, data), expected, rtol=1e-3)
+    # The recorded GLM predictions leave out its suppression by the unknown past of a trial.
+    bins = np.s_[:, len(model.history) if case.name == "glm" else 0 :]
+    assert_close(model.predict(fit.params, data)[bins], expected[bins], rtol=1e-3)
 
 
 def test_priors_bases_and_odd_names_survive(path):

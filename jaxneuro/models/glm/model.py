@@ -203,14 +203,9 @@ class GLM(GLMStructure):
         return geometry_of(problem, self._start(problem, None), own_basis)
 
     def _cached_regression(self, data: Trials, cache: _Cache) -> Regression:
-        problem = self.regression(data)
-        design = problem.design
+        problem = replace(self.regression(data), spikes=cache.spikes, exposed=cache.exposed)
+        design = problem.design.with_mean_counts(problem.mean_counts)
         if cache.stored_features is not None:
             shared, own = cache.stored_features
             design = replace(design, shared=shared, own=own, history=None)
-        elif design.history is not None:
-            totals = replace(problem, spikes=cache.spikes, exposed=cache.exposed)
-            design = replace(
-                design, history=replace(design.history, mean_counts=totals.mean_counts)
-            )
-        return replace(problem, design=design, spikes=cache.spikes, exposed=cache.exposed)
+        return replace(problem, design=design)

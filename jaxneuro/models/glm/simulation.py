@@ -25,12 +25,12 @@ def simulate(
     problem: Regression, params: GLMParams, like: Trials, key: PRNGKeyArray
 ) -> Float[Array, "trial time neuron"]:
     """Counts, which are infinite from the bin at which a trial's feedback runs away."""
-    family, history, num_inputs = (
-        problem.family,
-        problem.design.history,
-        problem.design.shared.shape[1],
-    )
-    drives = problem.design.shared @ params.weights[:num_inputs] + params.bias[None]
+    family, design = problem.family, problem.design
+    history, num_inputs = design.history, design.shared.shape[1]
+    drives = design.shared @ params.weights[:num_inputs] + params.bias[None]
+    if design.refractory is not None:  # It depends on what is observed, and on no spike.
+        weights = params.weights[design.num_shared :].T
+        drives += design.stack(lambda chunk: chunk.suppression and chunk.suppression.drive(weights))
     drives = drives.reshape(like.shape)
     if history is None:
         return family.sample(key, family.mean(drives) * like.exposure, params.dispersion)

@@ -18,7 +18,7 @@ from jaxneuro.models.glm.priors import Prior
 from jaxneuro.models.protocol import Model, check_size
 from jaxneuro.numerics.regression.design import Design
 from jaxneuro.numerics.regression.families import FAMILIES, LINKS, Family
-from jaxneuro.numerics.regression.history import History
+from jaxneuro.numerics.regression.history import History, Refractory
 from jaxneuro.numerics.regression.objective import Regression, mean_counts
 from jaxneuro.numerics.tracing import as_float, is_traced, to_host
 
@@ -170,7 +170,9 @@ class GLMStructure(Model):
                     others, ((0, 0), (inputs.shape[-1], own.shape[1])), constant_values=True
                 )
 
-        design = Design(rows(inputs), rows(data.counts), rows(entries), observed, history)
+        refractory = Refractory.of(history) if self.link == "exp" else None
+        arrays = rows(inputs), rows(data.counts), rows(entries), observed
+        design = Design(*arrays, history, refractory)
         family = Family(self.family, self.link, data.bin_width)
         prior = place(self.prior, self.feature_groups(data), data.num_neurons)
         num_coefficients = design.num_features + 1 + family.has_dispersion

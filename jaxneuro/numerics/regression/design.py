@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxneuro.numerics.regression.history import History
+from jaxneuro.numerics.regression.history import History, Refractory, Suppression
 
 _CHUNK_ENTRIES = 2**23
 _STORED_ENTRIES = 2**28  # A gigabyte in float32.
@@ -24,6 +24,7 @@ class Chunk(NamedTuple):
     exposure: Float[Array, "bin #neuron"]
     in_use: Bool[Array, "bin 1"]
     """Whether the bin is observed for any neuron."""
+    suppression: Suppression | None
 
     def drive(self, coefficients: Float[Array, "neuron coefficient"]) -> Float[Array, "bin neuron"]:
         """Features times weights, plus bias."""
@@ -32,16 +33,33 @@ class Chunk(NamedTuple):
         drive = self.shared @ coefficients[:, :edge].T + coefficients[None, :, end]
         if self.own is not None:
             drive += (self.own * coefficients[:, edge:end].T[None]).sum(1)
+        if self.suppression is not None:
+            drive += self.suppression.drive(coefficients[:, edge:end])
         return drive
 
-    def correlate(self, values: Float[Array, "bin neuron"]) -> Float[Array, "neuron feature+1"]:
-        """The transpose of `drive`."""
+    def correlate(
+        self, values: Float[Array, "bin neuron"], coefficients: Float[Array, "neuron coefficient"]
+    ) -> Float[Array, "neuron feature+1"]:
+        """The transpose of the slopes of `drive`."""
         own = [] if self.own is None else [(self.own * values[:, None]).sum(0).T]
+        if self.suppression is not None:
+            own[0] += jax.vjp(self.suppression.drive, self._own_weights(coefficients))[1](values)[0]
         return jnp.column_stack([values.T @ self.shared, *own, values.sum(0)])
 
-    def features(self) -> Float[Array, "bin feature"]:
-        """All the features of a chunk that holds one neuron."""
-        return self.shared if self.own is None else jnp.hstack([self.shared, self.own[..., 0]])
+    def own_slopes(self, coefficients: Array) -> Float[Array, "bin own neuron"] | None:
+        """Of the drive, in the weights of own history."""
+        if self.own is None or self.suppression is None:
+            return self.own
+        return self.own + self.suppression.slopes(self._own_weights(coefficients))
+
+    def features(self, coefficients: Float[Array, " coefficient"]) -> Float[Array, "bin feature"]:
+        """The slopes of the drive in all the weights, for a chunk that holds one neuron."""
+        own = self.own_slopes(coefficients[None])
+        return self.shared if own is None else jnp.hstack([self.shared, own[..., 0]])
+
+    def _own_weights(self, coefficients: Array) -> Float[Array, "neuron own"]:
+        assert self.own is not None
+        return coefficients[:, self.shared.shape[1] :][:, : self.own.shape[1]]
 
 
 class Design(eqx.Module):
@@ -55,6 +73,7 @@ class Design(eqx.Module):
     exposure: Float[Array, "bin #neuron"]
     observed: Float[Array, " neuron"]
     history: History | None = None
+    refractory: Refractory | None = None
     own: Float[Array, "bin own neuron"] | None = None
 
     @property
@@ -74,6 +93,12 @@ class Design(eqx.Module):
     @property
     def num_features(self) -> int:
         return self.num_shared + self.num_own
+
+    def with_mean_counts(self, mean_counts: Float[Array, " neuron"]) -> "Design":
+        """The same design, with unknown counts standing at these."""
+        history = self.history and replace(self.history, mean_counts=mean_counts)
+        refractory = self.refractory and replace(self.refractory, mean_counts=mean_counts)
+        return replace(self, history=history, refractory=refractory)
 
     def stored(self) -> "Design":
         """The same design with its history features computed once, if they are small enough."""
@@ -102,7 +127,8 @@ class Design(eqx.Module):
             # The last chunk overlaps the one before it, so as to have the same size.
             fresh = (first + jnp.arange(size) >= index * size)[:, None]
             counts, exposure = chunk.counts * fresh, chunk.exposure * fresh
-            return summand(Chunk(chunk.shared, chunk.own, counts, exposure, chunk.in_use & fresh))
+            in_use = chunk.in_use & fresh
+            return summand(chunk._replace(counts=counts, exposure=exposure, in_use=in_use))
 
         def accumulate(total: Any, index: Array) -> tuple[Any, None]:
             term = of_chunk(index)
@@ -158,4 +184,9 @@ class Design(eqx.Module):
             own = history.filtered(history.own_basis, *spikes, chosen(jnp.arange(self.num_neurons)))
         exposure = chosen(rows(self.exposure)) * chosen(self.observed)[None]
         in_use = (rows(self.exposure) > 0).any(1, keepdims=True)
-        return Chunk(shared, own, chosen(rows(self.counts)), exposure, in_use)
+        suppression = None
+        if (refractory := self.refractory) is not None:
+            by_neuron = refractory.mean_counts, self.observed
+            known = refractory.known(self.exposure, first, size)
+            suppression = Suppression(refractory.basis, *map(chosen, (*by_neuron, known)))
+        return Chunk(shared, own, chosen(rows(self.counts)), exposure, in_use, suppression)

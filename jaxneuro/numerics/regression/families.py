@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxneuro.numerics.densities import log_rising_ratio, poisson_log_pmf, positive, safe_log
-from jaxneuro.numerics.sampling import sample_poisson
+from jaxneuro.numerics.sampling import draw, sample_poisson
 
 LINKS = ("exp", "softplus")
 FAMILIES = ("poisson", "negative_binomial", "bernoulli")
@@ -94,7 +94,8 @@ class Family:
 
     def sample(self, key: PRNGKeyArray, means: Array, dispersion: Array | None) -> Array:
         if self.name == "bernoulli":
-            return (jax.random.uniform(key, means.shape, means.dtype) < means).astype(means.dtype)
+            levels = draw(jax.random.uniform, key, means.shape, means.dtype)
+            return (levels < means).astype(means.dtype)
         if dispersion is not None:
             key, gain_key = jax.random.split(key)
             shapes = jnp.broadcast_to(dispersion, means.shape)

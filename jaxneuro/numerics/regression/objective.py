@@ -123,7 +123,9 @@ class Regression(eqx.Module):
             values, pull_back = jax.vjp(self.log_ratios(chunk, chosen), *inputs)
             residuals, of_dispersion = pull_back(jnp.ones_like(values))
             extra = [] if of_dispersion is None else [of_dispersion.sum(0)]
-            return values.sum(0), jnp.column_stack([chunk.correlate(residuals), *extra])
+            return values.sum(0), jnp.column_stack(
+                [chunk.correlate(residuals, coefficients), *extra]
+            )
 
         likelihood = self.design.total(of_chunk, neurons)
         prior = jax.vmap(jax.value_and_grad(self.smooth_log_prior))(coefficients, chosen)
@@ -146,7 +148,7 @@ class Regression(eqx.Module):
             slopes = jax.grad(lambda inputs: -log_ratios(*inputs).sum())
             _, bend = jax.linearize(slopes, (drive, log_dispersion))
             ones, zeros = jnp.ones_like(drive), jnp.zeros_like(drive)
-            rows = jnp.hstack([transform(chunk.features()), ones])
+            rows = jnp.hstack([transform(chunk.features(coefficients)), ones])
             weights, mixed = bend((ones, None if log_dispersion is None else zeros))
             matrix = sum_of_outer_products(rows * weights, rows)
             if log_dispersion is None:

@@ -23,14 +23,15 @@ def runaway_weights(
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array, Array]:
         unused = jnp.where(chunk.in_use, 0, jnp.inf)
+        own = chunk.own_slopes(point)
 
         def extreme(reduce: Callable, bar: Array) -> Array:
             columns = [jnp.tile(reduce(chunk.shared + bar, 0), (problem.design.num_neurons, 1))]
-            if chunk.own is not None:
-                columns.append(reduce(chunk.own + bar[:, None], 0).T)
+            if own is not None:
+                columns.append(reduce(own + bar[:, None], 0).T)
             return jnp.hstack(columns)
 
-        sums = chunk.correlate(chunk.counts)[:, :-1]
+        sums = chunk.correlate(chunk.counts, point)[:, :-1]
         return sums, extreme(jnp.max, -unused), extreme(jnp.min, unused)
 
     def combine(old: tuple, new: tuple) -> tuple[Array, Array, Array]:

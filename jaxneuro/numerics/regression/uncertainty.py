@@ -200,7 +200,7 @@ class Laplace(NamedTuple):
         usual = chunk.exposure * problem.family.information(mean, problem.split(self.point)[2])
         bend_size = abs(bends[:, :1])
         informative = bend_size * (bend_size + abs(slopes[:, :1]) > _SILENCED * usual)
-        rows = jnp.hstack([chunk.features(), ones])
+        rows = jnp.hstack([chunk.features(self.point), ones])
         return _Bins(
             rows, chunk.exposure, block, slopes, bends, of_dispersion[:, 1].sum(), informative
         )
