@@ -189,6 +189,13 @@ def test_a_fit_continued_on_other_data_gets_a_whole_schedule(whole):
     assert jn.fit(CASE.model, awkward(CASE, 1).trials(), init=whole).num_steps > 100
 
 
+@pytest.mark.parametrize("changed", ["inputs", "exposure"])
+def test_the_same_counts_with_other_covariates_are_other_data(whole, changed):
+    recording = awkward(CASE)
+    other = recording._replace(**{changed: getattr(recording, changed)[::-1]})
+    assert jn.fit(CASE.model, other.trials(), init=whole).num_steps > 100
+
+
 def test_a_learning_rate_100_times_too_high_leaves_the_best_weights(data):
     fit = jn.fit(small_lfads(learning_rate=2.0), data)
     assert is_finite(fit.params) and fit.objective >= fit.trace[0]

@@ -29,7 +29,9 @@ def run_with_checkpoint(
     path, digest = Path(path).expanduser(), _digest(problem, key)
     saved = _read(path, digest)
     if np.ptp(of_each_process(-1 if saved is None else int(saved.num_steps), problem)):
-        raise ValueError(f"The processes see different files at {path}. Give a path that all share.")
+        raise ValueError(
+            f"The processes see different files at {path}. Give a path that all share."
+        )
     if saved is not None:
         unfinished = saved.status == Status.INTERRUPTED or saved.status == Status.MAX_STEPS
         if not unfinished or saved.num_steps >= problem.max_steps:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxneuro.data.checks import warn
 from jaxneuro.data.trials import Trials
 from jaxneuro.fitting.driver import as_key, pose
 from jaxneuro.fitting.gradients import differentiable_fit
@@ -58,10 +59,8 @@ def fit_restarts(
     fits = []
     for index, batch in enumerate(batches):
         try:
-            chosen, label = (
-                keys[batch.item() if singly else batch.ravel()],
-                f" {index + 1}/{len(batches)}",
-            )
+            chosen = keys[batch.item() if singly else batch.ravel()]
+            label = f" {index + 1}/{len(batches)}"
             fits.append(jax.device_get(run_interactively(lanes, chosen, progress, label)))
         except KeyboardInterrupt:
             if not fits:
@@ -71,7 +70,10 @@ def fit_restarts(
             break
     join: Any = np.stack if singly else np.concatenate
     result = jax.tree.map(lambda *leaves: jax.device_put(join(leaves)[:num_restarts]), *fits)
-    _warn_unless_converged(result)
+    winner = best(result)
+    _warn_unless_converged(result, winner)
+    for remark in model.remarks(winner.diagnostics):
+        warn(remark)
     return result
 
 
@@ -103,8 +105,7 @@ def _marked_interrupted(fit: Fit) -> Fit:
     return replace(fit, status=jnp.asarray(status))
 
 
-def _warn_unless_converged(fits: Fit) -> None:
-    winner = best(fits)
+def _warn_unless_converged(fits: Fit, winner: Fit) -> None:
     if (np.asarray(fits.status) == Status.INTERRUPTED).any():
         message = f"The restarts were interrupted. The {len(fits.status)} that had begun are kept."
     elif not winner.converged:

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxneuro.numerics.linear import sum_of_outer_products
+from jaxneuro.numerics.sampling import draw
 from jaxneuro.numerics.semirings import LOG, MAX, SCALED, Semiring
 from jaxneuro.numerics.tracing import in_any_lane
 
@@ -86,7 +87,7 @@ def most_likely_path(chain: Chain) -> Int[Array, "trial time"]:
 def sample_path(chain: Chain, key: PRNGKeyArray) -> Int[Array, "trial time"]:
     """One draw of the states from their posterior, by the Gumbel-max trick."""
     scores = _in_exact_arithmetic(lambda ring: ring.to_log(_forward(ring, chain)[2]), chain)
-    return _trace_back(chain, scores + jax.random.gumbel(key, scores.shape, scores.dtype))
+    return _trace_back(chain, scores + draw(jax.random.gumbel, key, scores.shape, scores.dtype))
 
 
 def sample_prior(
@@ -99,7 +100,7 @@ def sample_prior(
         state = (log_rows[previous] + noise).argmax(-1)
         return state, state
 
-    noise = jax.random.gumbel(key, (*shape[::-1], len(initial)), initial.dtype)
+    noise = draw(jax.random.gumbel, key, (*shape[::-1], len(initial)), initial.dtype)
     return jax.lax.scan(choose, jnp.full(shape[0], len(initial)), noise)[1].T
 
 

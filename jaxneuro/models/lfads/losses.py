@@ -12,6 +12,7 @@ from jaxneuro.models.lfads.params import LFADSParams
 from jaxneuro.models.lfads.windows import Batch
 from jaxneuro.numerics.densities import poisson_log_pmf
 from jaxneuro.numerics.recurrence import dot
+from jaxneuro.numerics.sampling import draw
 
 _LEVELS = 256
 _NUM_FOLDS = 4
@@ -57,9 +58,8 @@ def training_terms(
     hidden_share = 1 - (1 - coordinated) * (1 - lost / 2)
     weights = jnp.where(hidden_share > 0, ~visible / jnp.maximum(hidden_share, 1 / _LEVELS), 1)
 
-    noise = jax.random.normal(
-        normal_key, (size, generator + num_bins * network.num_inferred), jnp.float32
-    ).astype(float)
+    shape = (size, generator + num_bins * network.num_inferred)
+    noise = draw(jax.random.normal, normal_key, shape, jnp.float32).astype(float)
     input_noise = noise[:, generator:].reshape(size, num_bins, network.num_inferred).swapaxes(0, 1)
     encoding = network.encode(params.features(batch, visible), batch.in_trial, (kept[0], kept[1]))
     rollout = network.decode(encoding, params.known(batch), noise[:, :generator], input_noise)

@@ -32,6 +32,7 @@ from jaxneuro.models.protocol import (
 )
 from jaxneuro.numerics.densities import poisson_log_pmf
 from jaxneuro.numerics.recurrence import dot
+from jaxneuro.numerics.sampling import draw
 from jaxneuro.numerics.tracing import as_float, is_traced, select
 
 _LONGEST_WHOLE_TRIAL = 150
@@ -202,10 +203,9 @@ class LFADS(Model):
     ) -> tuple[LFADSLatents, Trials]:
         """From the prior. The generator runs on through each whole trial."""
         network, (initial_key, input_key, count_key) = params.network, jax.random.split(key, 3)
-        start = network.initial_prior.drawn(
-            jax.random.normal(initial_key, (len(like), len(network.initial_mean)))
-        )
-        inferred = jax.random.normal(input_key, (like.num_bins, len(like), network.num_inferred))
+        noise = draw(jax.random.normal, initial_key, (len(like), len(network.initial_mean)))
+        start, shape = network.initial_prior.drawn(noise), (like.num_bins, len(like))
+        inferred = draw(jax.random.normal, input_key, (*shape, network.num_inferred))
         if network.controller is not None:
             inferred = network.controller.draw_inputs(inferred)
         expected = _expected(params, start, inferred, _whole(like)).swapaxes(0, 1)

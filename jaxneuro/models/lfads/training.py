@@ -61,8 +61,15 @@ def new_trainer(model: "LFADS", network: Network, data: Trials, key: PRNGKeyArra
         best,
         zero,
         zero,
-        fingerprints(data.counts),
+        _fingerprint(data),
     )
+
+
+def _fingerprint(data: Trials) -> UInt32[Array, " neuron"]:
+    total = fingerprints(data.counts) + 3 * fingerprints(1 - data.exposure)
+    if data.inputs is not None and data.inputs.size:
+        total += 5 * fingerprints(data.inputs.reshape(1, -1, 1))
+    return total
 
 
 def gradient_step(model: "LFADS", state: State, data: Trials) -> tuple[State, Float[Array, ""]]:

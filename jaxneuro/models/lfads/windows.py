@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
+from jaxneuro.numerics.sampling import draw
 
 _VALIDATE_EVERY = 10
 _MOST_VALIDATION_BINS = 8000
@@ -68,7 +69,8 @@ class Tiling(NamedTuple):
         per_epoch = jnp.maximum(trains.sum() // size, 1)
         epoch_key = jax.random.fold_in(key, step // per_epoch)
         # Drawn by rank, so that adding empty trials changes nothing.
-        draws = jax.random.uniform(epoch_key, (len(trains), 2), jnp.float32)[trains.cumsum() - 1].T
+        draws = draw(jax.random.uniform, epoch_key, (len(trains), 2), jnp.float32)
+        draws = draws[trains.cumsum() - 1].T
         order = jnp.argsort(jnp.where(trains, draws[0], 2))
         chosen = order[(step % per_epoch * size + jnp.arange(size)) % trains.sum()]
         trials, tiles = jnp.divmod(chosen, self.trains.shape[1])

@@ -13,6 +13,7 @@ from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.models.plds.sites import Observations, Pass, Sites, converged, starting_sites
 from jaxneuro.numerics.densities import positive, safe_sqrt
 from jaxneuro.numerics.linear import symmetric
+from jaxneuro.numerics.sampling import draw
 from jaxneuro.numerics.state_space import stacks
 from jaxneuro.numerics.state_space.smoother import Chain, smooth
 
@@ -67,9 +68,9 @@ def _draw(model: Whitened, sites: Sites, key: PRNGKeyArray) -> Float[Array, "lat
     """The posterior mean, once the prior and every site are jittered by their own noise."""
     chain, (prior_key, site_key) = model.chain, jax.random.split(key)
     _, num_bins, num_trials = sites.shift.shape
-    noise = jax.random.normal(prior_key, (len(chain.dynamics), num_bins, num_trials))
+    noise = draw(jax.random.normal, prior_key, (len(chain.dynamics), num_bins, num_trials))
     noise = noise.at[:, 0].set(chain.initial_root[..., 0] @ noise[:, 0])
-    jitter = safe_sqrt(sites.precision) * jax.random.normal(site_key, sites.shift.shape)
+    jitter = safe_sqrt(sites.precision) * draw(jax.random.normal, site_key, sites.shift.shape)
     smoother = Partial(smooth, chain._replace(drive=chain.drive + noise))
     return model.emissions.run(smoother, sites._replace(shift=sites.shift + jitter)).moments.mean
 

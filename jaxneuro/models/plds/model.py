@@ -37,6 +37,7 @@ from jaxneuro.models.protocol import (
     sample_counts,
 )
 from jaxneuro.numerics.densities import poisson_log_pmf
+from jaxneuro.numerics.sampling import draw
 from jaxneuro.numerics.tracing import as_float
 
 
@@ -178,7 +179,7 @@ class PLDS(Model):
         self, params: PLDSParams, *, key: PRNGKeyArray, like: Trials
     ) -> tuple[Float[Array, "trial time latent"], Trials]:
         latent_key, count_key = jax.random.split(key)
-        noise = jax.random.normal(latent_key, (like.num_bins, len(like), self.num_latents))
+        noise = draw(jax.random.normal, latent_key, (like.num_bins, len(like), self.num_latents))
         first = (
             params.initial_mean[None] + noise[0] @ jnp.linalg.cholesky(params.initial_covariance).T
         )

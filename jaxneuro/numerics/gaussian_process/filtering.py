@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxneuro.numerics.gaussian_process.kernel import WHITE, state_change
 from jaxneuro.numerics.linear import inverse_and_log_determinant
+from jaxneuro.numerics.sampling import draw
 
 Latents = Float[Array, "trial time latent"]
 Square = Float[Array, "state state"]
@@ -82,10 +83,10 @@ def sample_latents(timescales: Array, key: PRNGKeyArray, num_trials: int, num_bi
     def advance(states: Array, noise: Array) -> tuple[Array, Array]:
         return states + (states @ change.T + noise), states[:, :num_latents]
 
-    start = jax.random.normal(start_key, (num_trials, len(change)))
-    noise = jax.random.normal(smooth_key, (num_bins, *start.shape)) @ root.T
+    start = draw(jax.random.normal, start_key, (num_trials, len(change)))
+    noise = draw(jax.random.normal, smooth_key, (num_bins, *start.shape)) @ root.T
     smooth = jax.lax.scan(advance, start, noise)[1].swapaxes(0, 1)
-    return _SMOOTH * smooth + math.sqrt(WHITE) * jax.random.normal(white_key, smooth.shape)
+    return _SMOOTH * smooth + math.sqrt(WHITE) * draw(jax.random.normal, white_key, smooth.shape)
 
 
 def _stationary(change: Square, num_rows: int) -> _Belief:
