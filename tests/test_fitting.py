@@ -214,20 +214,29 @@ def test_a_thousand_fits_compile_once_and_keep_no_arrays(compilations):
 
 
 @pytest.mark.skipif(not programs._MAPS.exists(), reason="only Linux limits mappings")
-def test_fits_of_many_shapes_do_not_use_up_the_memory_mappings(tmp_path):
+def test_a_new_kind_of_fit_compiles_each_of_its_programs_once(compilations):
+    data = jn.trials(np.arange(173) % 7)
+    jn.fit(jn.PoissonMixture(2), data)
+    built = [details["fun_name"] for event, details in compilations if "backend_compile" in event]
+    assert [sum(name in each for each in built) for name in ("_run_until", "_finish")] == [1, 1]
+
+
+@pytest.mark.parametrize("call", ["jn.fit", "jax.jit(jn.fit)"])
+def test_fits_of_many_shapes_do_not_use_up_the_memory_mappings(tmp_path, call):
     script = """
-import sys, pathlib, numpy as np, jaxneuro as jn
+import sys, pathlib, jax, numpy as np, jaxneuro as jn
 from jaxneuro.numerics import programs
 
 def after_fit(size):
-    jn.fit(jn.PoissonMixture(2), jn.trials(np.arange(size) % 7))
+    CALL(jn.PoissonMixture(2), jn.trials(np.arange(size) % 7))
     return len(programs._MAPS.read_text().splitlines())
 
 first, second = after_fit(20), after_fit(21)
 programs._LIMIT = pathlib.Path(sys.argv[1])
-programs._LIMIT.write_text(str(int(first / 0.6)))
+programs._LIMIT.write_text(str(int(0.9 * first / 0.6)))
 assert max(map(after_fit, range(22, 25))) < second
 """
+    script = script.replace("CALL", call)
     subprocess.run([sys.executable, "-c", script, tmp_path / "limit"], check=True)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxneuro.numerics.densities import safe_sqrt
-from jaxneuro.numerics.tracing import as_float, as_float_or_none, compiled
+from jaxneuro.numerics.programs import compiled
+from jaxneuro.numerics.tracing import as_float, as_float_or_none
 
 
 class Curve(eqx.Module):

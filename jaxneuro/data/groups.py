@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float
 from jaxneuro.data.terms import Sampled, Term
 from jaxneuro.numerics.filtering import filtered
 from jaxneuro.numerics.moments import weighted_mean
-from jaxneuro.numerics.tracing import as_float, compiled
+from jaxneuro.numerics.programs import compiled
+from jaxneuro.numerics.tracing import as_float
 
 
 class Group(eqx.Module):

@@ -15,7 +15,7 @@ from jaxneuro.numerics.densities import safe_divide, safe_sqrt
 from jaxneuro.numerics.filtering import filtered
 from jaxneuro.numerics.linear import sum_of_outer_products
 from jaxneuro.numerics.moments import weighted_mean
-from jaxneuro.numerics.tracing import compiled
+from jaxneuro.numerics.programs import compiled
 
 
 def spike_triggered_average(

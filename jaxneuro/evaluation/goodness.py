@@ -12,7 +12,8 @@ from jaxneuro.data.checks import listed, refuse_entries
 from jaxneuro.data.trials import Trials
 from jaxneuro.evaluation.scores import as_trials, checked_predictions, nonzero
 from jaxneuro.numerics.densities import safe_divide, safe_log
-from jaxneuro.numerics.tracing import as_float, compiled, is_traced
+from jaxneuro.numerics.programs import compiled
+from jaxneuro.numerics.tracing import as_float, is_traced
 
 Family = Literal["poisson", "bernoulli", "negative_binomial"]
 

@@ -11,7 +11,8 @@ from jaxneuro.data.checks import positions_of
 from jaxneuro.data.trials import Trials
 from jaxneuro.evaluation.scores import bits_per_spike, check_scorable
 from jaxneuro.models.protocol import Model
-from jaxneuro.numerics.tracing import compiled, is_traced
+from jaxneuro.numerics.programs import compiled
+from jaxneuro.numerics.tracing import is_traced
 
 HELD_OUT_EVERY = 4
 

@@ -16,7 +16,8 @@ from jaxneuro.data.arrays import trials
 from jaxneuro.data.checks import refuse_entries
 from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like
 from jaxneuro.data.trials import Trials
-from jaxneuro.numerics.tracing import as_float, compiled, is_traced
+from jaxneuro.numerics.programs import compiled
+from jaxneuro.numerics.tracing import as_float, is_traced
 
 ZERO_STAND_IN = 1e-9
 """What the benchmark puts in place of an expected count of exactly 0."""

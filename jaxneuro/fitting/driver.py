@@ -20,6 +20,7 @@ from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Problem
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
 from jaxneuro.models.protocol import Model, check_at_least
+from jaxneuro.numerics.programs import Programs
 from jaxneuro.numerics.tracing import as_float, float_dtype, is_transformed, to_host
 
 # Implicit gradients are only as accurate as the fit, and float64 is what users check them in.
@@ -83,6 +84,7 @@ def pose(
     """Check the arguments of a fit, and fill in the model's defaults."""
     if not isinstance(model, Model):
         raise TypeError(f"model must be a model, such as jn.PoissonHMM(4), but is {model!r}.")
+    Programs.release_if_crowded()
     checkpoint = init.checkpoint if isinstance(init, Fit) and model.keeps_checkpoint else None
     init = _starting_params(init)
     model.check(data, init)

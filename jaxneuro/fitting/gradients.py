@@ -18,7 +18,8 @@ from jaxneuro.fitting.loop import Problem
 from jaxneuro.fitting.result import Fit
 from jaxneuro.models.protocol import Model, State
 from jaxneuro.numerics import krylov
-from jaxneuro.numerics.tracing import compiled, full_precision
+from jaxneuro.numerics.programs import compiled
+from jaxneuro.numerics.tracing import full_precision
 
 _LOOSEST_SOLVE = 3e-3
 

@@ -12,8 +12,8 @@ from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Constants, Search
 from jaxneuro.fitting.result import Fit, Status
 from jaxneuro.fitting.sharding import of_each_process
-from jaxneuro.numerics.programs import Programs
-from jaxneuro.numerics.tracing import as_float, compiled, to_device
+from jaxneuro.numerics.programs import compiled
+from jaxneuro.numerics.tracing import as_float, to_device
 
 # Each chunk allocates its working memory afresh, so a long fit takes longer ones.
 _SECONDS_PER_CHUNK = (0.25, 1.5)
@@ -30,7 +30,6 @@ class Run:
     def __init__(
         self, lanes: Lanes, keys: PRNGKeyArray, progress: bool | None, label: str = ""
     ) -> None:
-        Programs.release_if_crowded()
         self.lanes = lanes
         self.search, self.constants = _begin(lanes, keys)
         self.num_tried, self.elapsed = 0, 0.0
@@ -100,10 +99,13 @@ def _progress_bar(label: str, progress: bool | None) -> Any:
 
 @compiled
 def _begin(lanes: Lanes, keys: PRNGKeyArray) -> tuple[Search, Constants]:
-    if lanes.layout is None:
-        return loop.begin(lanes.problem, keys)
-    searches = lanes.map(lambda problem, key: loop.begin(problem, key)[0], keys)
-    return searches, loop.begin(lanes.problem, keys[0])[1]
+    search, constants = loop.begin(lanes.problem, keys if lanes.layout is None else keys[0])
+    if lanes.layout is not None:
+        search = lanes.map(lambda problem, key: loop.begin(problem, key)[0], keys)
+    # This body runs only for a new kind of fit, which will need the other two programs as well.
+    _run_until.prepare(lanes, constants, search, np.array(0))
+    _finish.prepare(lanes, constants, search)
+    return search, constants
 
 
 @compiled

@@ -26,7 +26,8 @@ from jaxneuro.fitting.result import ConvergenceWarning, Fit, Status
 from jaxneuro.fitting.sharding import Devices
 from jaxneuro.models.ensemble import Ensemble
 from jaxneuro.models.protocol import Model, check_size
-from jaxneuro.numerics.tracing import as_float, compiled, is_transformed
+from jaxneuro.numerics.programs import compiled
+from jaxneuro.numerics.tracing import as_float, is_transformed
 
 _LARGEST_CHANGE = 1.5
 

@@ -18,7 +18,8 @@ from jaxneuro.fitting.lanes import Lanes, layout_of
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, Status
 from jaxneuro.fitting.sharding import Devices
 from jaxneuro.models.protocol import Model, check_size
-from jaxneuro.numerics.tracing import compiled, is_transformed
+from jaxneuro.numerics.programs import compiled
+from jaxneuro.numerics.tracing import is_transformed
 
 
 def fit_restarts(

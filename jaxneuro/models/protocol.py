@@ -13,8 +13,9 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.printing import short_repr
+from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.sampling import sample_poisson
-from jaxneuro.numerics.tracing import compiled, is_traced
+from jaxneuro.numerics.tracing import is_traced
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

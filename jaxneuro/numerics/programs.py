@@ -1,13 +1,52 @@
-"""What compiled programs cost on a CPU: time to build, and memory mappings to keep."""
+"""Compiled programs, and what they cost on a CPU: time to build, and memory mappings to keep."""
 
 import functools
 import gc
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import Any, Generic
 
+import equinox as eqx
 import jax
+
+from jaxneuro.numerics.tracing import Arguments, Result, full_precision, is_transformed
 
 _MAPS, _LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _MOST_USED = 0.6
+_COMPILERS = ThreadPoolExecutor(2)
+
+
+class compiled(Generic[Arguments, Result]):
+    """A function compiled at full precision. Arrays are traced, and other arguments are static."""
+
+    def __init__(self, function: Callable[Arguments, Result]) -> None:
+        @functools.wraps(function)
+        def traced(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            Programs.grew = True
+            return function(*args, **kwargs)
+
+        functools.update_wrapper(self, function)
+        self._traced, self._nested = traced, eqx.filter_jit(traced)
+        self._compiling: list[Future] = []
+
+    @functools.cached_property
+    def _outermost(self) -> Any:
+        options: Any = {"compiler_options": compiler_options()}  # A nested program may have none.
+        return eqx.filter_jit(self._traced, **options) if compiler_options() else self._nested
+
+    @full_precision
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if is_transformed(args, kwargs):
+            return self._nested(*args, **kwargs)
+        while self._compiling:
+            wait([self._compiling.pop()])
+        return self._outermost(*args, **kwargs)
+
+    @full_precision
+    def prepare(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        """Compile in another thread, for a later call with arguments of these types."""
+        self._compiling.append(_COMPILERS.submit(self._outermost.lower(*args, **kwargs).compile))
 
 
 @functools.cache

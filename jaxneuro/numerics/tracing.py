@@ -4,13 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
-
-from jaxneuro.numerics.programs import Programs, compiler_options
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -84,29 +81,6 @@ def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments,
             return function(*args, **kwargs)
 
     return pinned
-
-
-def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Compile at full precision, tracing arrays and holding all other arguments static."""
-
-    @functools.wraps(function)
-    def traced(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        Programs.grew = True
-        return function(*args, **kwargs)
-
-    pinned = full_precision(traced)
-    nested = eqx.filter_jit(pinned)
-
-    @functools.cache
-    def outermost() -> Callable[Arguments, Result]:
-        options: Any = {"compiler_options": compiler_options()}  # A nested program may have none.
-        return nested if compiler_options() is None else eqx.filter_jit(pinned, **options)
-
-    @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return (nested if is_transformed(args, kwargs) else outermost())(*args, **kwargs)
-
-    return call
 
 
 def select(condition: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) -> Tree:

@@ -16,10 +16,11 @@ from jaxneuro.models.glm.params import GLMParams
 from jaxneuro.models.glm.placement import Group
 from jaxneuro.models.glm.structure import GLMStructure
 from jaxneuro.numerics.densities import safe_sqrt
+from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.regression import significance
 from jaxneuro.numerics.regression.families import Family
 from jaxneuro.numerics.regression.uncertainty import Blocks, Laplace, Spread
-from jaxneuro.numerics.tracing import compiled, full_precision, is_traced
+from jaxneuro.numerics.tracing import full_precision, is_traced
 
 ERRORS = ("robust", "plain", "hc0", "cluster")
 _ENOUGH_TRIALS = 10  # With this many, each trial is one block.

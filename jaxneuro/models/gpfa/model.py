@@ -34,8 +34,9 @@ from jaxneuro.numerics.densities import safe_divide, safe_log
 from jaxneuro.numerics.gaussian_process.filtering import log_prior, sample_latents
 from jaxneuro.numerics.gaussian_process.inference import marginal_covariances, posterior_moments
 from jaxneuro.numerics.linear import column_signs
+from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.sampling import draw
-from jaxneuro.numerics.tracing import as_float, compiled
+from jaxneuro.numerics.tracing import as_float
 
 
 class GPFA(Model):

@@ -33,18 +33,18 @@ def with_readout(params: GPFAParams, observations: Observations, data: Trials) -
     # Fold f holds the neurons f, f + num_folds, and so on. Short folds repeat their last.
     members = np.arange(-(-num_neurons // num_folds) * num_folds).reshape(-1, num_folds).T
     members = np.where(members < num_neurons, members, members - num_folds)
-    entries, observed = data.exposure_factors()
+    (entries, observed), lone = data.exposure_factors(), num_neurons == 1
 
     def of_fold(neurons: Array) -> tuple[Array, Array]:
-        visible = jnp.ones(num_neurons).at[neurons].set(float(num_neurons == 1))
+        visible = jnp.ones(num_neurons).at[neurons].set(float(lone))
         evidence = observations.evidence(params, visible)
-        means = _regressors(params, evidence, num_neurons == 1)
+        means = _regressors(params, evidence, lone)
         exposure = entries if entries.shape[-1] == 1 else entries[..., neurons]
-        arrays = (means, data.counts[..., neurons], exposure)
+        arrays = (means, data.counts[..., neurons], exposure * observed[None, None, neurons])
         features, counts, exposure = (array.reshape(-1, array.shape[-1]) for array in arrays)
         # At this precision, the prior variance of a log rate is 1.
         weights, bias = ridge_poisson_regression(
-            features, counts, exposure, observed[neurons], num_latents, data.bin_width
+            features, counts, exposure, num_latents, data.bin_width
         )
         precision = observations.mean_precision(evidence)
         return weights, bias - _half_variance(weights, params, precision)

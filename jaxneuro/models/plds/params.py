@@ -9,8 +9,9 @@ from jaxtyping import Array, ArrayLike, Complex, Float
 
 from jaxneuro.models.protocol import Params
 from jaxneuro.numerics.linear import column_signs, symmetric
+from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.state_space.stationary import stationary_covariance
-from jaxneuro.numerics.tracing import as_float, compiled
+from jaxneuro.numerics.tracing import as_float
 
 Square = Float[Array, "latent latent"]
 

@@ -142,15 +142,6 @@ def preconditioned_step(
     return _for_each_neuron(problem, geometry)(of_neuron)(point, place.gradient), place
 
 
-def solve(problem: Regression, geometry: Geometry, start: Coefficients, tolerance: Array) -> Ascent:
-    """Climb until every neuron is done. Not differentiable."""
-    return jax.lax.while_loop(
-        lambda ascent: (~ascent.done & (ascent.num_tries < 500)).any(),
-        lambda ascent: climb(problem, geometry, ascent, tolerance),
-        start_ascent(start),
-    )
-
-
 def _for_each_neuron(problem: Regression, geometry: Geometry) -> Callable[..., Callable]:
     def each(function: Callable, *axes: int | None) -> Callable:
         def of_index(index: Array, *rows: Any) -> Any:
