@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
@@ -52,13 +53,16 @@ def _stretches(
     if data.ragged_lengths is not None:
         lengths = xp.clip(xp.asarray(data.ragged_lengths)[sources] - starts, 0, lengths)
     bins = np.minimum(starts[:, None] + np.arange(num_bins), data.num_bins - 1)
-    in_trial = np.arange(num_bins)[None, :, None] < lengths[:, None, None]
+    in_trial = np.arange(num_bins)[None] < lengths[:, None]
 
     def gather(values: Any, padding: float | bool) -> Any:
         if np.ndim(values) != 3:
             return values
         taken = xp.asarray(values)[sources[:, None], bins]
-        return to_device(xp.where(in_trial, taken, padding), values.dtype)
+        if xp is not np:
+            return xp.where(in_trial[..., None], taken, padding)
+        taken[~in_trial] = padding
+        return jax.device_put(taken)
 
     labels = data.labels
     if labels is not None:

@@ -15,6 +15,12 @@ from jaxneuro.numerics.tracing import Arguments, Result, full_precision, is_tran
 _MAPS, _LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _MOST_USED = 0.6
 _COMPILERS = ThreadPoolExecutor(2)
+_CPU_OPTIONS = {
+    # The older code generator takes half the time.
+    "xla_cpu_use_fusion_emitters": False,
+    # The library is fast at matrix products, but slow at sums over narrow arrays.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
 
 
 class compiled(Generic[Arguments, Result]):
@@ -50,14 +56,18 @@ class compiled(Generic[Arguments, Result]):
 
 
 @functools.cache
-def compiler_options() -> dict[str, bool] | None:
-    """XLA's older CPU code generator takes half the time, in the releases that still have it."""
-    options = {"xla_cpu_use_fusion_emitters": False}
-    try:
-        jax.jit(lambda: None, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return None
-    return options if jax.default_backend() == "cpu" else None
+def compiler_options() -> dict[str, Any]:
+    """Those of `_CPU_OPTIONS` that this release of JAX knows."""
+
+    def is_known(name: str) -> bool:
+        try:
+            jax.jit(lambda: None, compiler_options={name: _CPU_OPTIONS[name]}).lower().compile()
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    on_cpu = jax.default_backend() == "cpu"
+    return {name: value for name, value in _CPU_OPTIONS.items() if on_cpu and is_known(name)}
 
 
 class Programs:

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxneuro.numerics.tracing import in_any_lane
+
 _LARGEST_SUMMED = 60.0  # exp(−mean) must stay well within float32.
-_TERMS_PER_PASS = 8
+_TERMS_PER_PASS = 20
 
 Entries = Float[Array, "*shape"]
 
@@ -27,27 +29,46 @@ def sample_poisson(key: PRNGKeyArray, means: Entries) -> Entries:
     A mean that is not finite gives NaN.
     """
     means = jax.lax.stop_gradient(means)
-    large = ~(means <= _LARGEST_SUMMED)
-    uniforms = draw(jax.random.uniform, key, means.shape, means.dtype)
-    counts = _summed_quantile(uniforms, jnp.where(large, 0, means))
-    return jnp.where(large, _expanded_quantile(uniforms, means), counts)
+    levels = draw(jax.random.uniform, key, means.shape, means.dtype)
+    counts = _take_terms(_first_term(levels, means), means).counts
+
+    def in_general() -> Entries:
+        large = ~(means <= _LARGEST_SUMMED)
+        small = jnp.where(large, 0, means)
+        summed = jax.lax.while_loop(
+            lambda term: term.counts.max() == term.index,
+            lambda term: _take_terms(term, small),
+            _first_term(levels, small),
+        )
+        return jnp.where(large, _expanded_quantile(levels, means), summed.counts)
+
+    # One pass settles nearly all binned spikes, and needs no memory for a loop.
+    settled = ((counts < _TERMS_PER_PASS) & (means <= _LARGEST_SUMMED)).all()
+    return jax.lax.cond(in_any_lane(~settled), in_general, lambda: counts)
 
 
-def _summed_quantile(levels: Entries, means: Entries) -> Entries:
-    """Take the probability of 0, 1, 2, … from each level, and count how many fit."""
+class _Term(NamedTuple):
+    """The probabilities of 0, 1, 2, … are taken from each level, and `counts` is how many fit."""
 
-    def take_terms(carry: tuple) -> tuple:
-        count, mass, left, fitted = carry
-        for _ in range(_TERMS_PER_PASS):
-            left -= mass
-            # Rounding can leave the total mass just short of the level, so stop in the far tail.
-            fitted += (left >= 0) & ((count < means) | (mass > jnp.finfo(mass.dtype).eps / 8))
-            count += 1
-            mass *= means * (1 / count)
-        return count, mass, left, fitted
+    index: Float[Array, ""]  # type: ignore[assignment]
+    probability: Entries
+    left: Entries
+    counts: Entries
 
-    start = (jnp.zeros((), means.dtype), jnp.exp(-means), levels, jnp.zeros_like(means))
-    return jax.lax.while_loop(lambda carry: carry[3].max() == carry[0], take_terms, start)[3]
+
+def _first_term(levels: Entries, means: Entries) -> _Term:
+    return _Term(jnp.zeros((), means.dtype), jnp.exp(-means), levels, jnp.zeros_like(means))
+
+
+def _take_terms(term: _Term, means: Entries) -> _Term:
+    index, probability, left, counts = term
+    for _ in range(_TERMS_PER_PASS):
+        left -= probability
+        # Rounding can leave the total just short of the level, so stop in the far tail.
+        counts += (left >= 0) & ((index < means) | (probability > jnp.finfo(left.dtype).eps / 8))
+        index += 1
+        probability *= means * (1 / index)
+    return _Term(index, probability, left, counts)
 
 
 def _expanded_quantile(levels: Entries, means: Entries) -> Entries:

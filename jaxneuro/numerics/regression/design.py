@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxneuro.numerics.regression.history import History, Refractory, Suppression
+from jaxneuro.numerics.state_space.stacks import total
 
-_CHUNK_ENTRIES = 2**23
+_CHUNK_ENTRIES = 2**21  # What a CPU's cache holds.
+_ACCELERATOR_FACTOR = 32
 _STORED_ENTRIES = 2**28  # A gigabyte in float32.
 
 
@@ -32,7 +34,7 @@ class Chunk(NamedTuple):
         end = edge if self.own is None else edge + self.own.shape[1]
         drive = self.shared @ coefficients[:, :edge].T + coefficients[None, :, end]
         if self.own is not None:
-            drive += (self.own * coefficients[:, edge:end].T[None]).sum(1)
+            drive += total((self.own * coefficients[:, edge:end].T[None]).swapaxes(0, 1))
         if self.suppression is not None:
             drive += self.suppression.drive(coefficients[:, edge:end])
         return drive
@@ -41,7 +43,7 @@ class Chunk(NamedTuple):
         self, values: Float[Array, "bin neuron"], coefficients: Float[Array, "neuron coefficient"]
     ) -> Float[Array, "neuron feature+1"]:
         """The transpose of the slopes of `drive`."""
-        own = [] if self.own is None else [(self.own * values[:, None]).sum(0).T]
+        own = [] if self.own is None else [_sum_over_bins(self.own * values[:, None]).T]
         if self.suppression is not None:
             own[0] += jax.vjp(self.suppression.drive, self._own_weights(coefficients))[1](values)[0]
         return jnp.column_stack([values.T @ self.shared, *own, values.sum(0)])
@@ -161,10 +163,11 @@ class Design(eqx.Module):
         width = (self.num_neurons if neurons is None else len(neurons)) * (1 + self.num_own)
         if self.history is not None:
             width += self.history.workspace + self.num_neurons
-        # Slicing copies the features, so they are sliced only where something else requires it.
-        if self.history is None and not copies and num_bins * width <= _CHUNK_ENTRIES:
+        entries = _CHUNK_ENTRIES * (1 if jax.default_backend() == "cpu" else _ACCELERATOR_FACTOR)
+        # Slicing copies the features, which does not pay while the rest is narrow or small.
+        if self.history is None and not copies and (width <= 4 or 8 * num_bins * width <= entries):
             return num_bins, 1
-        num_chunks = -(-num_bins // max(_CHUNK_ENTRIES // 8 // (width + self.num_shared), 2048))
+        num_chunks = -(-num_bins // max(entries // (width + self.num_shared), 2048))
         return -(-num_bins // num_chunks), num_chunks
 
     def _chunk(self, first: Array | int, size: int, neurons: Array | None) -> Chunk:
@@ -190,3 +193,8 @@ class Design(eqx.Module):
             known = refractory.known(self.exposure, first, size)
             suppression = Suppression(refractory.basis, *map(chosen, (*by_neuron, known)))
         return Chunk(shared, own, chosen(rows(self.counts)), exposure, in_use, suppression)
+
+
+def _sum_over_bins(terms: Float[Array, "bin own neuron"]) -> Float[Array, "own neuron"]:
+    """As a product, which is several times faster than XLA's reduction."""
+    return jnp.tensordot(jax.lax.optimization_barrier(jnp.ones(len(terms))), terms, 1)
