@@ -16,7 +16,7 @@ from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import as_float, to_device
 
 # Each chunk allocates its working memory afresh, so a long fit takes longer ones.
-_SECONDS_PER_CHUNK = (0.25, 1.5)
+_SECONDS_PER_CHUNK = (0.5, 2.0)
 _SECONDS_BEFORE_BAR = 1.0
 
 

@@ -15,12 +15,11 @@ from jaxneuro.numerics.tracing import Arguments, Result, full_precision, is_tran
 _MAPS, _LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _MOST_USED = 0.6
 _COMPILERS = ThreadPoolExecutor(2)
-_CPU_OPTIONS = {
-    # The older code generator takes half the time.
-    "xla_cpu_use_fusion_emitters": False,
-    # The library is fast at matrix products, but slow at sums over narrow arrays.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-}
+# That library is fast at matrix products, but slow at sums over narrow arrays.
+_ALWAYS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+# The older code generator takes half the time, but its loops can be three times slower.
+_WHEN_SMALL = {"xla_cpu_use_fusion_emitters": False}
+_SMALL_BYTES = 2**25
 
 
 class compiled(Generic[Arguments, Result]):
@@ -34,12 +33,8 @@ class compiled(Generic[Arguments, Result]):
 
         functools.update_wrapper(self, function)
         self._traced, self._nested = traced, eqx.filter_jit(traced)
+        self._by_size: dict[bool, Any] = {}
         self._compiling: list[Future] = []
-
-    @functools.cached_property
-    def _outermost(self) -> Any:
-        options: Any = {"compiler_options": compiler_options()}  # A nested program may have none.
-        return eqx.filter_jit(self._traced, **options) if compiler_options() else self._nested
 
     @full_precision
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -47,27 +42,39 @@ class compiled(Generic[Arguments, Result]):
             return self._nested(*args, **kwargs)
         while self._compiling:
             wait([self._compiling.pop()])
-        return self._outermost(*args, **kwargs)
+        return self._outermost(args, kwargs)(*args, **kwargs)
 
     @full_precision
     def prepare(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         """Compile in another thread, for a later call with arguments of these types."""
-        self._compiling.append(_COMPILERS.submit(self._outermost.lower(*args, **kwargs).compile))
+        lowered = self._outermost(args, kwargs).lower(*args, **kwargs)
+        self._compiling.append(_COMPILERS.submit(lowered.compile))
+
+    def _outermost(self, *arguments: Any) -> Any:
+        """With compiler options, which a nested program may not have."""
+        arrays = filter(eqx.is_inexact_array, jax.tree.leaves(arguments))
+        small = sum(array.size * array.dtype.itemsize for array in arrays) < _SMALL_BYTES
+        if small not in self._by_size:
+            options: Any = {"compiler_options": _compiler_options(small)}
+            self._by_size[small] = eqx.filter_jit(self._traced, **options)
+        return self._by_size[small]
 
 
 @functools.cache
-def compiler_options() -> dict[str, Any]:
-    """Those of `_CPU_OPTIONS` that this release of JAX knows."""
+def _compiler_options(small: bool) -> dict[str, Any] | None:
+    """Those that this release of JAX knows."""
 
-    def is_known(name: str) -> bool:
+    def is_known(name: str, value: Any) -> bool:
         try:
-            jax.jit(lambda: None, compiler_options={name: _CPU_OPTIONS[name]}).lower().compile()
+            jax.jit(lambda: None, compiler_options={name: value}).lower().compile()
         except jax.errors.JaxRuntimeError:
             return False
         return True
 
-    on_cpu = jax.default_backend() == "cpu"
-    return {name: value for name, value in _CPU_OPTIONS.items() if on_cpu and is_known(name)}
+    if jax.default_backend() != "cpu":
+        return None
+    wanted = _ALWAYS | _WHEN_SMALL if small else _ALWAYS
+    return dict(option for option in wanted.items() if is_known(*option)) or None
 
 
 class Programs:

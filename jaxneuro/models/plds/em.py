@@ -93,10 +93,7 @@ def _longest_rise(
 
         loadings, added = at.model.emissions.loadings, step.readout[:, :-1] @ root
         of_mean = stacks.mixed(added, moments.mean) + step.readout[:, -1:, None]
-        old, new = (
-            stacks.packed_outer(each.T, doubled=True).T for each in (loadings, loadings + added)
-        )
-        table = new - old
+        table = stacks.quadratic_forms(loadings + added) - stacks.quadratic_forms(loadings)
         growth = jnp.where(
             at.expected > 0, of_mean + stacks.mixed(table, moments.covariance) / 2, 0
         )

@@ -100,7 +100,7 @@ class Emissions(eqx.Module):
         slope = self.observations.counts + sites.shift - sites.precision * offset
         precision = stacks.mixed(stacks.packed_outer(loadings.T), sites.precision)
         moments = smoother(precision, stacks.mixed(loadings.T, slope))
-        variance = stacks.mixed(stacks.packed_outer(loadings.T, doubled=True).T, moments.covariance)
+        variance = stacks.mixed(stacks.quadratic_forms(loadings), moments.covariance)
         return Pass(moments, stacks.mixed(loadings, moments.mean) + offset, variance)
 
     def target(self, result: Pass) -> Sites:

@@ -106,8 +106,13 @@ def unpacked(triangles: Array, axis: int = 0) -> Array:
     return jnp.take(triangles, row * (row + 1) // 2 + column, axis, mode="clip")
 
 
-def packed_outer(vectors: Float[Array, "latent *lane"], *, doubled: bool = False) -> Array:
-    """Each vector's outer product. `doubled` counts both triangles, as a quadratic form does."""
+def quadratic_forms(rows: Float[Array, "row latent"]) -> Float[Array, "row triangle"]:
+    """What takes the lower triangle of a symmetric matrix M to each row's `row @ M @ row`."""
+    left, right = np.tril_indices(rows.shape[1])
+    return rows[:, left] * rows[:, right] * (2.0 - (left == right)).astype(rows.dtype)[None]
+
+
+def packed_outer(vectors: Float[Array, "latent *lane"]) -> Float[Array, "triangle *lane"]:
+    """The lower triangle of each vector's outer product."""
     left, right = np.tril_indices(len(vectors))
-    table = vectors[left] * vectors[right]
-    return table * (2.0 - (left == right)).astype(table.dtype)[:, None] if doubled else table
+    return vectors[left] * vectors[right]
