@@ -87,12 +87,37 @@ def measure_data():
     timed("Decoding it from the 300 units", lambda: jn.decode(data.counts, signal, data))
 
 
+def measure_command():
+    """Each run is a new process, so all are cold."""
+    import numpy as np
+
+    import jaxneuro as jn
+
+    def timed(name, *words):
+        command, started = [sys.executable, "-m", "jaxneuro.cli", *words], time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        print(f"| {name} | {time.perf_counter() - started:.1f} s |", flush=True)
+
+    timed("jaxneuro --help", "--help")
+    for size, (trials, bins, neurons) in SIZES.items():
+        sizes = {"num_trials": trials, "num_neurons": neurons, "duration": 0.02 * bins}
+        with tempfile.TemporaryDirectory() as folder:
+            np.save(f"{folder}/a.npy", jn.datasets.simulated_population(**sizes).data.counts)
+            words = ["compare", f"{folder}/a.npy", "--out", folder, "--bin-width", "0.02"]
+            words += ["--axes", "trial,time,neuron"]
+            timed(f"jaxneuro compare, {size}: the HMM", *words, "--models", "hmm")
+            timed(f"jaxneuro compare, {size}: every model", *words)
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
         sys.exit(measure(*sys.argv[2:]) if sys.argv[2:] else measure_data())
     if not sys.argv[1:] or "data" in sys.argv:
         print("| | First call |\n|---|---|", flush=True)
         subprocess.run([sys.executable, __file__, "--child"], check=True)
+    if not sys.argv[1:] or "command" in sys.argv:
+        print("\n| | Time |\n|---|---|", flush=True)
+        measure_command()
     print(f"\n| | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|", flush=True)
     for name in MODELS:
         for size in SIZES:

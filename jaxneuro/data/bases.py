@@ -3,12 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxneuro.data.checks import check_size
 from jaxneuro.numerics.tracing import array_module, as_float
 
 
@@ -24,7 +24,7 @@ class Basis(ABC):
     bounds: tuple[float, float]
 
     def __post_init__(self) -> None:
-        _check_whole("num_functions", self.num_functions, at_least=2)
+        check_size("num_functions", self.num_functions, at_least=2)
         bounds = np.asarray(self.bounds, float)
         if bounds.shape != (2,) or not np.isfinite(bounds).all() or bounds[0] >= bounds[1]:
             raise ValueError(
@@ -77,10 +77,8 @@ class BSpline(Basis):
     degree: int = 3
 
     def __post_init__(self) -> None:
-        _check_whole("degree", self.degree, at_least=0)
-        _check_whole(
-            f"num_functions, at degree {self.degree},", self.num_functions, self.degree + 1
-        )
+        check_size("degree", self.degree, at_least=0)
+        check_size(f"num_functions, at degree {self.degree},", self.num_functions, self.degree + 1)
         super().__post_init__()
 
     def _at(self, fraction: Any, xp: Any) -> Any:
@@ -126,8 +124,3 @@ class Cyclic(Basis):
 def _clamped(fraction: Any, xp: Any) -> Any:
     # `clip` would halve the gradient at the bounds themselves.
     return xp.where(fraction < 0, 0, xp.where(fraction > 1, 1, fraction))
-
-
-def _check_whole(name: str, value: Any, at_least: int) -> None:
-    if not isinstance(value, Integral) or int(value) < at_least:
-        raise ValueError(f"{name} is {value}. Give a whole number of at least {at_least}.")

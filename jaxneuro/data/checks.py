@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import math
+import numbers
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -44,6 +45,11 @@ def warn(message: str) -> None:
 def listed(values: Any, limit: int = 10) -> str:
     """The first few values, for a message."""
     return ", ".join(map(str, values[:limit])) + (", ..." if len(values) > limit else "")
+
+
+def check_size(name: str, size: Any, at_least: int = 1) -> None:
+    if not isinstance(size, numbers.Integral) or size < at_least:
+        raise ValueError(f"{name} must be a whole number of at least {at_least}, but is {size!r}.")
 
 
 def checked_bin_width(bin_width: float) -> float:

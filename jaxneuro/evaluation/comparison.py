@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
@@ -19,6 +18,7 @@ from jaxneuro.evaluation.cross_validation import fit_best, was_interrupted
 from jaxneuro.evaluation.held_out import held_out_score, hold_out
 from jaxneuro.evaluation.scores import check_scorable
 from jaxneuro.evaluation.splits import split
+from jaxneuro.fitting.driver import as_key
 from jaxneuro.fitting.result import Fit, Status
 from jaxneuro.models.protocol import Model
 from jaxneuro.storage.files import save
@@ -121,7 +121,7 @@ def compare(
     train, test = split(data, test_fraction=TEST_FRACTION)
     _, scored = hold_out(test)
     check_scorable(scored, name="The held-out units of the test trials")
-    key = jax.random.key(0) if key is None else key
+    key = as_key(key)
 
     rows = []
     for name, candidate in candidates.items():

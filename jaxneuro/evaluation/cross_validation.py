@@ -12,7 +12,7 @@ from jaxneuro.data.trials import Trials
 from jaxneuro.evaluation.held_out import held_out_score, hold_out
 from jaxneuro.evaluation.scores import check_scorable
 from jaxneuro.evaluation.splits import folds
-from jaxneuro.fitting.driver import fit
+from jaxneuro.fitting.driver import as_key, fit
 from jaxneuro.fitting.restarts import best, fit_restarts
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
 from jaxneuro.models.protocol import Model
@@ -64,7 +64,7 @@ def cross_validate(
     pairs = folds(data, num_folds, block_duration=block_duration, pad=True)
     for fold, (_, test) in enumerate(pairs):
         check_scorable(hold_out(test, held_out)[1], name=f"The held-out neurons of fold {fold}")
-    key = jax.random.key(0) if key is None else key
+    key = as_key(key)
 
     scores, fits = [jnp.full((), jnp.nan)] * num_folds, []
     try:

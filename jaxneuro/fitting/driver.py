@@ -1,6 +1,5 @@
 """`jn.fit`: one driver for every model, eager or under any transformation."""
 
-import numbers
 import warnings
 from os import PathLike
 from typing import Any
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxneuro.data.checks import warn
+from jaxneuro.data.checks import check_size, warn
 from jaxneuro.data.trials import Trials
 from jaxneuro.fitting.checkpoints import run_with_checkpoint
 from jaxneuro.fitting.duplicates import warn_of_duplicates
@@ -19,7 +18,8 @@ from jaxneuro.fitting.interactive import run_interactively
 from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Problem
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
-from jaxneuro.models.protocol import Model, check_at_least
+from jaxneuro.models.checks import check_at_least
+from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.programs import Programs
 from jaxneuro.numerics.tracing import as_float, float_dtype, is_transformed, to_host
 
@@ -89,8 +89,7 @@ def pose(
     init = _starting_params(init)
     model.check(data, init)
     max_steps = model.default_max_steps if max_steps is None else max_steps
-    if not isinstance(max_steps, numbers.Integral) or max_steps < 0:
-        raise ValueError(f"max_steps must be a whole number of at least 0, but is {max_steps!r}.")
+    check_size("max_steps", max_steps, at_least=0)
     if tol is None:
         tol = model.default_tol * (_FLOAT64_TOL_FACTOR if float_dtype() == np.float64 else 1)
     if np.ndim(tol):

@@ -11,9 +11,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
+from jaxneuro.data.checks import check_size
 from jaxneuro.fitting.loop import Problem
 from jaxneuro.fitting.sharding import AXIS, Devices, as_mesh
-from jaxneuro.models.protocol import Model, check_size
+from jaxneuro.models.protocol import Model
 
 
 class Layout(NamedTuple):

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxneuro.data.checks import check_size, warn
 from jaxneuro.data.trials import Trials
 from jaxneuro.fitting.driver import as_key, pose
 from jaxneuro.fitting.interactive import Run
@@ -25,7 +26,7 @@ from jaxneuro.fitting.restarts import merits
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, Status
 from jaxneuro.fitting.sharding import Devices
 from jaxneuro.models.ensemble import Ensemble
-from jaxneuro.models.protocol import Model, check_size
+from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import as_float, is_transformed
 
@@ -131,11 +132,14 @@ def fit_population(
     population = Population(
         model, run.result(), settings_of(all_values), as_float(scores), jnp.asarray(all_parents)
     )
+    winner = population.best()[1]
     if run.running:
         message = "The population was interrupted. Each member's best weights so far are kept."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    elif (winner := population.best()[1]).status != Status.CONVERGED:
+    elif winner.status != Status.CONVERGED:
         warnings.warn(f"Of the best member: {winner.message}", ConvergenceWarning, stacklevel=2)
+    for remark in model.remarks(winner.diagnostics):
+        warn(remark)
     return population
 
 

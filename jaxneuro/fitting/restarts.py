@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxneuro.data.checks import warn
+from jaxneuro.data.checks import check_size, warn
 from jaxneuro.data.trials import Trials
 from jaxneuro.fitting.driver import as_key, pose
 from jaxneuro.fitting.gradients import differentiable_fit
@@ -17,7 +17,7 @@ from jaxneuro.fitting.interactive import run_interactively
 from jaxneuro.fitting.lanes import Lanes, layout_of
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, Status
 from jaxneuro.fitting.sharding import Devices
-from jaxneuro.models.protocol import Model, check_size
+from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import is_transformed
 

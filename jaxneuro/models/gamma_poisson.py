@@ -14,17 +14,9 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
+from jaxneuro.models.checks import check_at_least, check_broadcasts
 from jaxneuro.models.distributions import distributions
-from jaxneuro.models.protocol import (
-    Info,
-    Model,
-    Params,
-    State,
-    check_at_least,
-    check_broadcasts,
-    checked,
-    sample_counts,
-)
+from jaxneuro.models.protocol import Info, Model, Params, State, checked, sample_counts
 from jaxneuro.numerics.densities import (
     gamma_log_density,
     poisson_log_pmf,

@@ -2,20 +2,17 @@
 
 import abc
 import functools
-import numbers
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar, cast
 
 import equinox as eqx
-import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.printing import short_repr
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.sampling import sample_poisson
-from jaxneuro.numerics.tracing import is_traced
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -210,40 +207,6 @@ def checked(method: Method) -> Method:
         return result
 
     return cast(Method, call)
-
-
-def check_size(name: str, size: Any) -> None:
-    """Raise unless `size` is a positive whole number."""
-    if not isinstance(size, numbers.Integral) or size < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, but is {size!r}.")
-
-
-def check_fewer_latents(num_latents: int, data: Trials) -> None:
-    if num_latents > data.num_neurons:
-        raise ValueError(
-            f"num_latents is {num_latents}, but data has only {data.num_neurons} neurons. "
-            "Use fewer latents than neurons."
-        )
-
-
-def check_at_least(name: str, values: Array, lowest: float, *, strictly: bool = False) -> None:
-    """Raise if a concrete hyperparameter is too low or not finite."""
-    if is_traced(values):
-        return
-    host = np.asarray(values)
-    valid = np.isfinite(host) & (host > lowest if strictly else host >= lowest)
-    if not valid.all():
-        bound = "above" if strictly else "at least"
-        raise ValueError(f"{name} must be finite and {bound} {lowest:g}, but is {host}.")
-
-
-def check_broadcasts(name: str, values: Array, shape: tuple[int, ...], axes: str) -> None:
-    """Raise unless a hyperparameter broadcasts to `shape`."""
-    sizes = zip(values.shape[::-1], shape[::-1], strict=False)
-    if values.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
-        raise ValueError(
-            f"{name} has shape {values.shape}, which does not broadcast to {axes} = {shape}."
-        )
 
 
 def sample_counts(

@@ -64,10 +64,10 @@ def _iterate(
 
         def remove(age: Array, pair: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
             row = (slot - num_held + age) % memory
-            overlap = search.images[row] @ pair[1]
-            return pair[0] - overlap * search.directions[row], pair[1] - overlap * search.images[
-                row
-            ]
+            direction, image = pair
+            overlap = search.images[row] @ image
+            direction -= overlap * search.directions[row]
+            return direction, image - overlap * search.images[row]
 
         image = operator(search.following)
         whole, pair = norm(image), jax.lax.fori_loop(0, num_held, remove, (search.following, image))

@@ -181,10 +181,8 @@ def _spiking(random: np.random.Generator, rates: np.ndarray, width: float, **mor
 
 def _rotation(pushes: np.ndarray, bin_width: float) -> Float[np.ndarray, "trial time 2"]:
     """A damped rotation, held as one complex number. Pushes of one variance keep it stationary."""
-    turn, path = (
-        np.exp(bin_width * (2j * np.pi * ROTATION_HERTZ - 1 / DECAY_SECONDS)),
-        pushes.copy(),
-    )
+    turn = np.exp(bin_width * (2j * np.pi * ROTATION_HERTZ - 1 / DECAY_SECONDS))
+    path = pushes.copy()
     for time in range(1, path.shape[1]):
         path[:, time] = turn * path[:, time - 1] + np.sqrt(1 - abs(turn) ** 2) * path[:, time]
     return np.stack([path.real, path.imag], -1)

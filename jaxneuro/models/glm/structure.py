@@ -10,16 +10,17 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxneuro.data.bases import Basis
-from jaxneuro.data.checks import positions_of, refuse_entries
+from jaxneuro.data.checks import check_size, positions_of, refuse_entries
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.glm.params import GLMParams
 from jaxneuro.models.glm.placement import Group, as_priors, place
 from jaxneuro.models.glm.priors import Prior
-from jaxneuro.models.protocol import Model, check_size
+from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.regression.design import Design
 from jaxneuro.numerics.regression.families import FAMILIES, LINKS, Family
-from jaxneuro.numerics.regression.history import History, Refractory
+from jaxneuro.numerics.regression.history import History
 from jaxneuro.numerics.regression.objective import Regression, mean_counts
+from jaxneuro.numerics.regression.suppression import Refractory
 from jaxneuro.numerics.tracing import as_float, is_traced, to_host
 
 Filters = Basis | Float[Array, "lag function"] | None

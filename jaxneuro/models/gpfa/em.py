@@ -30,11 +30,8 @@ def em_step(params: GPFAParams, training: Training) -> tuple[GPFAParams, Float[A
     # Regress each neuron on the latents over the bins in which it was seen.
     num_seen = jnp.where(observations.num_seen > 0, observations.num_seen, 1)
     if observations.seen.ndim == 1:
-        sums, squares = (means * observations.in_trial[..., None]).sum((0, 1))[None], squares[None]
-        sums, squares = (
-            sums * observations.seen[:, None],
-            squares * observations.seen[:, None, None],
-        )
+        sums = jnp.outer(observations.seen, (means * observations.in_trial[..., None]).sum((0, 1)))
+        squares = observations.seen[:, None, None] * squares[None]
     else:
         sums = sum_of_outer_products(observations.seen, means)
         squares = sum_of_outer_products(observations.seen, squares.reshape(*means.shape[:2], -1))

@@ -13,23 +13,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxneuro.data.checks import check_size
 from jaxneuro.data.trials import Trials
+from jaxneuro.models.checks import check_at_least, check_broadcasts, check_fewer_latents
 from jaxneuro.models.gpfa import search
 from jaxneuro.models.gpfa.em import em_step
 from jaxneuro.models.gpfa.observations import observations_of, transformed
 from jaxneuro.models.gpfa.params import GPFAParams, GPFAPosterior
 from jaxneuro.models.gpfa.readout import expected_values, with_readout
 from jaxneuro.models.gpfa.start import Training, starting_params, training_of
-from jaxneuro.models.protocol import (
-    Info,
-    Model,
-    State,
-    check_at_least,
-    check_broadcasts,
-    check_fewer_latents,
-    check_size,
-    checked,
-)
+from jaxneuro.models.protocol import Info, Model, State, checked
 from jaxneuro.numerics.densities import safe_divide, safe_log
 from jaxneuro.numerics.gaussian_process.filtering import log_prior, sample_latents
 from jaxneuro.numerics.gaussian_process.inference import marginal_covariances, posterior_moments
@@ -150,12 +143,8 @@ class GPFA(Model):
     ) -> Float[Array, "trial time neuron"]:
         """Each neuron's root counts, predicted from the others through the top dimensions."""
         kept = self._top_dimensions(num_dimensions)
-        return (
-            jnp.moveaxis(
-                self._without_each(params, data, lambda terms, _: terms[..., :kept].sum(-1)), 0, -1
-            )
-            + params.offset[None, None]
-        )
+        by_neuron = self._without_each(params, data, lambda terms, _: terms[..., :kept].sum(-1))
+        return jnp.moveaxis(by_neuron, 0, -1) + params.offset[None, None]
 
     @checked
     def leave_neuron_out_errors(self, params: GPFAParams, data: Trials) -> Float[Array, " latent"]:
@@ -177,9 +166,8 @@ class GPFA(Model):
         # The first try evaluates the start itself. Later ones already know their starting value.
         objective = jnp.where(jnp.isinf(before.remaining), after.value, before.value)
         params = after.point.params(state.cache, data.bin_width)
-        return replace(state, params=params, optimizer=after), Info(
-            objective, remaining=before.remaining
-        )
+        info = Info(objective, remaining=before.remaining)
+        return replace(state, params=params, optimizer=after), info
 
     def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:
         params, objective = search.scoring_step(state.params, self._training(data))
@@ -196,9 +184,8 @@ class GPFA(Model):
         return params if data.real_valued else with_readout(params, observations_of(data), data)
 
     def restart_bytes(self, data: Trials) -> int:
-        return (
-            64 * self.num_latents * data.counts[..., :1].size * data.counts.dtype.itemsize + 2**28
-        )
+        per_bin = 64 * self.num_latents * data.counts.dtype.itemsize
+        return per_bin * data.num_trials * data.num_bins + 2**28
 
     def _training(self, data: Trials) -> Training:
         return training_of(observations_of(data), self.variance_floor)

@@ -119,9 +119,8 @@ def observations_of(data: Trials) -> Observations:
 def _weights(data: Trials) -> tuple[Array, Bool[Array, "trial time"]]:
     """`seen` and `in_trial`. Weights that change in time take the slow route, so few cases do."""
     exposure, pattern = data.partial_exposure, data.exposure_pattern
-    if (data.mask is not None and data.mask.ndim == 3) or (
-        exposure is not None and pattern == "any"
-    ):
+    by_entry = data.mask is not None and data.mask.ndim == 3
+    if by_entry or (exposure is not None and pattern == "any"):
         return data.exposure, data.in_trial
     seen = data.exposure_factors()[1]
     if exposure is None:

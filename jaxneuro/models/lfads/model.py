@@ -14,22 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxneuro.data.checks import check_size
 from jaxneuro.data.trials import Trials
+from jaxneuro.models.checks import check_at_least
 from jaxneuro.models.lfads import training
 from jaxneuro.models.lfads.inference import LFADSPosterior, posterior_of
 from jaxneuro.models.lfads.losses import held_out_log_likelihood
 from jaxneuro.models.lfads.network import Sizes, new_network
 from jaxneuro.models.lfads.params import LFADSLatents, LFADSParams, scales_of
 from jaxneuro.models.lfads.windows import Batch, tiling_of, windows_of
-from jaxneuro.models.protocol import (
-    Info,
-    Model,
-    State,
-    check_at_least,
-    check_size,
-    checked,
-    sample_counts,
-)
+from jaxneuro.models.protocol import Info, Model, State, checked, sample_counts
 from jaxneuro.numerics.densities import poisson_log_pmf
 from jaxneuro.numerics.recurrence import dot
 from jaxneuro.numerics.sampling import draw

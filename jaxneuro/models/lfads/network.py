@@ -254,9 +254,8 @@ def new_network(sizes: Sizes, key: PRNGKeyArray) -> Network:
     def weights(rows: int, columns: int) -> Array:
         nonlocal used
         used += rows * columns
-        return draws[used - rows * columns : used].reshape(rows, columns).astype(float) / math.sqrt(
-            max(rows, 1)
-        )
+        block = draws[used - rows * columns : used].reshape(rows, columns)
+        return block.astype(float) / math.sqrt(max(rows, 1))
 
     return _built(sizes, weights)
 

@@ -15,7 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from jaxneuro.data.checks import check_size
 from jaxneuro.data.trials import Trials
+from jaxneuro.models.checks import check_at_least, check_fewer_latents
 from jaxneuro.models.plds import beliefs, search
 from jaxneuro.models.plds.beliefs import PLDSPosterior
 from jaxneuro.models.plds.bound import Training, Whitened, evaluate, whitened
@@ -26,16 +28,7 @@ from jaxneuro.models.plds.params import PLDSParams, canonical
 from jaxneuro.models.plds.prior import Prior
 from jaxneuro.models.plds.sites import converged, observations_of, starting_sites
 from jaxneuro.models.plds.start import distinct_neurons, starting_params
-from jaxneuro.models.protocol import (
-    Info,
-    Model,
-    State,
-    check_at_least,
-    check_fewer_latents,
-    check_size,
-    checked,
-    sample_counts,
-)
+from jaxneuro.models.protocol import Info, Model, State, checked, sample_counts
 from jaxneuro.numerics.densities import poisson_log_pmf
 from jaxneuro.numerics.sampling import draw
 from jaxneuro.numerics.tracing import as_float
@@ -198,11 +191,9 @@ class PLDS(Model):
         return _state(training.constrained(params), training)
 
     def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
-        return (
-            self.step(state, data)
-            if self.method == "laplace"
-            else search.try_step(state, tolerance)
-        )
+        if self.method == "laplace":
+            return self.step(state, data)
+        return search.try_step(state, tolerance)
 
     def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:
         fresh = replace(self.resume(state.params, data), posterior=state.posterior)
@@ -221,9 +212,8 @@ class PLDS(Model):
 
     def restart_bytes(self, data: Trials) -> int:
         per_bin = 24 * data.num_neurons + 6 * self.num_latents**2
-        return (
-            per_bin * data.counts[..., 0].size + 32 * self.num_latents**4
-        ) * data.counts.dtype.itemsize
+        numbers = per_bin * data.num_trials * data.num_bins + 32 * self.num_latents**4
+        return numbers * data.counts.dtype.itemsize
 
     @checked
     def _forecast(self, params: PLDSParams, data: Trials, inputs: Array) -> PLDSPosterior:

@@ -35,10 +35,7 @@ class Prior(NamedTuple):
             [jnp.full(len(stationary), self.pseudo_counts), 1, self.input_precision]
         )
         of_loadings = self.loading_precision * ((params.loadings @ roots[0]) ** 2).sum()
-        of_offset = (DEFAULT_CONCENTRATION - 1) * params.offset - DEFAULT_RATE * jnp.exp(
-            params.offset
-        )
-        total = (
-            self.pseudo_counts * log_ratio - (weights @ squares + of_loadings) / 2 + of_offset.sum()
-        )
+        offset = params.offset
+        of_offset = ((DEFAULT_CONCENTRATION - 1) * offset - DEFAULT_RATE * jnp.exp(offset)).sum()
+        total = self.pseudo_counts * log_ratio - (weights @ squares + of_loadings) / 2 + of_offset
         return jnp.where(stable | (not must_be_stable), total, -jnp.inf)

@@ -82,9 +82,8 @@ def try_step(state: State, tolerance: Array) -> tuple[State, Info]:
     length = jnp.where(history.remaining <= tolerance, 0, search.length)
     length, following = _within_prior(search, unravel(search.direction), training, length)
     history = history._replace(search=search._replace(length=length))
-    return State(
-        following, select(moved, settled.following, state.posterior), history, training
-    ), info
+    sites = select(moved, settled.following, state.posterior)
+    return State(following, sites, history, training), info
 
 
 def _within_prior(

@@ -58,9 +58,9 @@ def starting_params(
     # Drawn in float32, so that one key gives one start in any precision.
     draws = draw(jax.random.normal, key, (len(rates) + num_latents, num_latents), jnp.float32)
     shrinkage = totals / (totals + num_latents)
-    loadings = (
-        loadings + _JITTER * draws[num_latents:] * jnp.sqrt((loadings**2).mean(1, keepdims=True))
-    ) * shrinkage[:, None]
+    typical = jnp.sqrt((loadings**2).mean(1, keepdims=True))
+    loadings = (loadings + _JITTER * draws[num_latents:] * typical) * shrinkage[:, None]
+
     directions = vectors / jnp.sqrt(values)[None]
     turning = directions.T @ lagged.sum(0) @ directions / max(sum(range(len(lagged))), 1)
     turning += 0.01 * _JITTER * draws[:num_latents]

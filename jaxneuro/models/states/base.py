@@ -9,18 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from jaxneuro.data.checks import check_size
 from jaxneuro.data.trials import Trials
+from jaxneuro.models.checks import check_at_least, check_broadcasts
 from jaxneuro.models.gamma_poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE
-from jaxneuro.models.protocol import (
-    Model,
-    Params,
-    State,
-    check_at_least,
-    check_broadcasts,
-    check_size,
-    checked,
-    sample_counts,
-)
+from jaxneuro.models.protocol import Model, Params, State, checked, sample_counts
 from jaxneuro.models.states.emissions import Baseline, baseline_of, spikes_and_seconds_by_state
 from jaxneuro.models.states.ordering import canonical_order
 from jaxneuro.numerics.densities import (

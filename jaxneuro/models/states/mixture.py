@@ -13,8 +13,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxneuro.data.trials import Trials
+from jaxneuro.models.checks import check_at_least
 from jaxneuro.models.distributions import distributions
-from jaxneuro.models.protocol import Info, State, check_at_least, checked
+from jaxneuro.models.protocol import Info, State, checked
 from jaxneuro.models.states.base import (
     StateModel,
     StateParams,

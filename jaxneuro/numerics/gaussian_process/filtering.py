@@ -135,10 +135,8 @@ def by_segments(change: Square, evidence: Evidence, length: int) -> Float[Array,
     """
     num_trials, size = len(evidence.in_trial), len(change)
     shifts, in_trial = (_cut(values, length) for values in (evidence.shifts, evidence.in_trial))
-    shifts, in_trial = (
-        shifts.reshape(-1, *shifts.shape[2:]).swapaxes(0, 1),
-        in_trial.reshape(-1, length).T,
-    )
+    shifts = shifts.reshape(-1, *shifts.shape[2:]).swapaxes(0, 1)
+    in_trial = in_trial.reshape(-1, length).T
     known = _Belief(jnp.eye(size + in_trial.shape[1], size), jnp.zeros((size, size)))
     ends, record = _filter(
         change, known, jnp.pad(shifts, ((0, 0), (size, 0), (0, 0))), evidence.precision

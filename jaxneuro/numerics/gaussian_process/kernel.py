@@ -45,9 +45,8 @@ def kernel_matrices(
 ) -> Float[Array, "latent time time"]:
     """Each latent's covariance between bins."""
     bins = jnp.arange(num_bins, dtype=timescales.dtype)
-    lags = (bins[:, None] - bins[None])[None] / jnp.maximum(timescales, SHORTEST_TIMESCALE)[
-        :, None, None
-    ]
+    timescales = jnp.maximum(timescales, SHORTEST_TIMESCALE)
+    lags = (bins[:, None] - bins[None])[None] / timescales[:, None, None]
     return (1 - WHITE) * jnp.exp(-(lags**2) / 2) + WHITE * jnp.eye(num_bins)[None]
 
 

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxneuro.numerics.regression.history import History, Refractory, Suppression
+from jaxneuro.numerics.regression.history import History
+from jaxneuro.numerics.regression.suppression import Refractory, Suppression
 from jaxneuro.numerics.state_space.stacks import total
 
 _CHUNK_ENTRIES = 2**21  # What a CPU's cache holds.

@@ -7,6 +7,7 @@ At a constant rate, neuron n's Hessian in its weights is
 One basis makes both matrices diagonal, so that a step for the whole population is two products.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -147,9 +148,9 @@ def _whiten_shared(
     def in_use(chunk: Chunk) -> Float[Array, "bin 1"]:
         return chunk.in_use.astype(chunk.shared.dtype)
 
-    def moments(transform: object) -> tuple[Array, Matrix]:
+    def moments(transform: Callable[[Array], Array]) -> tuple[Array, Matrix]:
         def of_chunk(chunk: Chunk) -> tuple[Array, Matrix]:
-            rows = transform((chunk.shared - center[None]) * in_use(chunk))  # type: ignore[operator]
+            rows = transform((chunk.shared - center[None]) * in_use(chunk))
             return rows.sum(0), sum_of_outer_products(rows, rows)
 
         first, second = design.total(of_chunk, copies=True)

@@ -103,9 +103,9 @@ class Regression(eqx.Module):
     def entry_inputs(self, chunk: Chunk, coefficients: Coefficients) -> tuple[Array, Array | None]:
         """The arguments of `log_ratios`. Each entry has its own, and so its own derivatives."""
         drive, log_dispersion = chunk.drive(coefficients), self.split(coefficients)[2]
-        return drive, None if log_dispersion is None else jnp.broadcast_to(
-            log_dispersion, drive.shape
-        )
+        if log_dispersion is None:
+            return drive, None
+        return drive, jnp.broadcast_to(log_dispersion, drive.shape)
 
     def smooth_log_prior(self, coefficients: Float[Array, " coefficient"], neuron: Array) -> Array:
         weights, bias, log_dispersion = self.split(coefficients)
@@ -153,10 +153,8 @@ class Regression(eqx.Module):
             matrix = sum_of_outer_products(rows * weights, rows)
             if log_dispersion is None:
                 return matrix
-            edge, corner = (
-                sum_of_outer_products(mixed, rows),
-                bend((zeros, ones))[1].sum(keepdims=True),
-            )
+            edge = sum_of_outer_products(mixed, rows)
+            corner = bend((zeros, ones))[1].sum(keepdims=True)
             return jnp.block([[matrix, edge.T], [edge, corner]])
 
         return self.design.total(of_chunk, neuron[None], copies=True)

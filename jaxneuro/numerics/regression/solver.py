@@ -128,10 +128,8 @@ def preconditioned_step(
     place = _evaluate(problem, geometry, point, None)
 
     def of_neuron(neuron: Neuron, point: Vector, gradient: Vector) -> Vector:
-        sparsity, movable = (
-            neuron.sparsity,
-            jnp.ones_like(point).at[: len(neuron.free)].set(neuron.free),
-        )
+        sparsity = neuron.sparsity
+        movable = jnp.ones_like(point).at[: len(neuron.free)].set(neuron.free)
         if sparsity is not None:
             movable *= ~sparsity.pinned(point)
             gradient -= jax.grad(lambda point: sparsity.terms(point).sum())(point)

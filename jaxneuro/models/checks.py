@@ -1,0 +1,35 @@
+"""Checks of hyperparameters, which raise before anything compiles."""
+
+import numpy as np
+from jaxtyping import Array
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.numerics.tracing import is_traced
+
+
+def check_fewer_latents(num_latents: int, data: Trials) -> None:
+    if num_latents > data.num_neurons:
+        raise ValueError(
+            f"num_latents is {num_latents}, but data has only {data.num_neurons} neurons. "
+            "Use fewer latents than neurons."
+        )
+
+
+def check_at_least(name: str, values: Array, lowest: float, *, strictly: bool = False) -> None:
+    """Raise if a concrete hyperparameter is too low or not finite."""
+    if is_traced(values):
+        return
+    host = np.asarray(values)
+    valid = np.isfinite(host) & (host > lowest if strictly else host >= lowest)
+    if not valid.all():
+        bound = "above" if strictly else "at least"
+        raise ValueError(f"{name} must be finite and {bound} {lowest:g}, but is {host}.")
+
+
+def check_broadcasts(name: str, values: Array, shape: tuple[int, ...], axes: str) -> None:
+    """Raise unless a hyperparameter broadcasts to `shape`."""
+    sizes = zip(values.shape[::-1], shape[::-1], strict=False)
+    if values.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(
+            f"{name} has shape {values.shape}, which does not broadcast to {axes} = {shape}."
+        )
