@@ -171,12 +171,21 @@ def test_a_lone_sparse_neuron_is_not_predicted_from_its_own_bin():
     assert np.median(expected) > 0.002 and expected.mean() < 2 * data.counts.mean()
 
 
-@pytest.mark.parametrize("pattern", ["steady", "ends", "any"])
-def test_partial_exposure_matches_a_dense_gaussian(pattern):
-    trials, _ = trials_of((20, 12))
-    exposure = np.ones((2, 20, 4))
+@pytest.mark.parametrize(
+    ("pattern", "lengths"),
+    [
+        ("steady", (20, 12)),
+        ("any", (20, 12)),
+        ("ends", (20, 12)),
+        ("ends", (140, 12)),
+        ("ends", (300, 49)),  # The second trial's last bin is the first of a segment.
+    ],
+)
+def test_partial_exposure_matches_a_dense_gaussian(pattern, lengths):
+    trials, _ = trials_of(lengths)
+    exposure = np.ones((2, lengths[0], 4))
     if pattern == "ends":
-        exposure[0, 19], exposure[1, 11] = 0.01, 0.5
+        exposure[0, -1], exposure[1, lengths[1] - 1] = 0.01, 0.5
     else:
         exposure *= [0.6, 1, 0.3, 0.9]
         exposure[0, 5] *= 0.5 if pattern == "any" else 1

@@ -153,3 +153,18 @@ def test_windows_that_overlap_almost_wholly_are_refused():
 def test_blocks_of_trials_with_clocks_of_their_own_do_not_overlap():
     train, _ = jn.split(jn.trials(np.ones((2, 600, 1))), test_fraction=0.2)
     assert jn.split(train, test_fraction=0.2)[0].mask is None
+
+
+def test_padded_folds_keep_one_structure_when_only_some_overlap():
+    data = jn.trials(np.ones((10, 4, 1)), start_times=[0, 4, 8, 12, 14, 20, 24, 28, 32, 36])
+    with pytest.warns(UserWarning, match="overlap in time"):
+        trains = [train for train, _ in jn.folds(data, 5, pad=True)]
+    assert [int((~train.mask).sum()) for train in trains] == [0, 0, 0, 2, 2]
+
+
+def test_decoding_cannot_memorise_overlapping_trials():
+    starts, rng = np.arange(0, 200, 2), np.random.default_rng(0)
+    bins = starts[:, None] + np.arange(20)
+    features, behavior = rng.normal(size=(220, 150))[bins], rng.normal(size=220)[bins]
+    decoded = jn.decode(features, behavior, jn.trials(np.ones((100, 20, 1)), start_times=starts))
+    assert decoded.r_squared[0] < 0.05 and np.isfinite(decoded.predictions).sum() == 218

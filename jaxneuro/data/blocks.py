@@ -11,6 +11,8 @@ from jaxneuro.data.intervals import overlap, union
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.tracing import array_module, is_traced, to_device
 
+_SLACK = 0.01  # In bins. Neighbouring trials overlap by a hair where their times were rounded.
+
 
 def known_lengths(data: Trials) -> Int[np.ndarray, " trial"]:
     """Each trial's length, or the most that it can be where lengths are traced."""
@@ -87,16 +89,26 @@ def keep_entries(data: Trials, kept: Bool[np.ndarray, "#trial time 1"]) -> Trial
     return replace(data, counts=counts, mask=to_device(mask, bool))
 
 
+def repeated_bins(data: Trials) -> Bool[np.ndarray, "trial time"]:
+    """The bins that lie in a trial that began earlier, as far as the labels tell."""
+    if data.labels is None or not data.labels.on_one_clock or is_traced(data.ragged_lengths):
+        return np.zeros(data.shape[:2], bool)
+    order, lengths = np.argsort(data.labels.start_times, kind="stable"), known_lengths(data)
+    starts = data.labels.start_times[order]
+    stops = np.where(lengths[order] > 0, starts + data.bin_width * lengths[order], -np.inf)
+    excess = np.zeros(len(data))
+    excess[order[1:]] = (np.maximum.accumulate(stops)[:-1] - starts[1:]) / data.bin_width
+    return np.arange(data.num_bins) < np.minimum(excess - _SLACK, lengths)[:, None]
+
+
 def shared_bins(
     data: Trials, chosen: Bool[np.ndarray, " trial"]
 ) -> Bool[np.ndarray, "trial time"] | None:
-    """The bins of other trials that overlap a chosen one in time. None if none are known to."""
-    if data.labels is None or not data.labels.on_one_clock or is_traced(data.ragged_lengths):
+    """The bins of other trials that overlap a chosen one in time. None if no two trials do."""
+    if data.labels is None or not repeated_bins(data).any():
         return None
     starts, lengths, width = data.labels.start_times, known_lengths(data), data.bin_width
     covered = union(np.column_stack([starts, starts + width * lengths])[chosen])
     edges = starts[:, None] + width * np.arange(data.num_bins + 1)
-    # The slack is for tables whose times are rounded, so that neighbours overlap by a hair.
-    shared = overlap(covered, edges) > 0.01 * width
-    shared &= np.arange(data.num_bins) < (lengths * ~chosen)[:, None]
-    return shared if shared.any() else None
+    shared = overlap(covered, edges) > _SLACK * width
+    return shared & (np.arange(data.num_bins) < (lengths * ~chosen)[:, None])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jaxneuro.data.blocks import repeated_bins
 from jaxneuro.data.checks import refuse_entries
 from jaxneuro.data.padding import as_array
 from jaxneuro.data.trials import Trials
@@ -48,7 +49,8 @@ def decode(
     Args:
         features: `(trial, time, feature)`, such as counts, rates or latents.
         behavior: `(trial, time, variable)`. NaN bins are left out. One trial needs no trial axis.
-        like: The data that both belong to, for its bin width and lengths.
+        like: The data that both belong to, for its bin width and lengths. Where trials overlap in
+            time, only the earliest copy of a bin is used.
         lags: Seconds by which activity precedes behaviour, rounded to bins. A bin for which one
             falls outside its trial, or where no neuron was observed, is left out.
         num_folds: Folds are interleaved trials, or blocks if there are too few trials.
@@ -66,6 +68,7 @@ def decode(
     bad = ~np.isfinite(features) & recorded[..., None]
     refuse_entries("features", features, bad, "Give finite values.", ("trial", "bin", "feature"))
     usable = np.asarray(like.in_trial) & np.isfinite(behavior).all(-1)
+    usable &= ~repeated_bins(like)  # Overlapping trials would put one moment in two folds.
     for shift in shifts:
         source = np.arange(like.num_bins) - shift
         usable &= (source >= 0) & (source < like.num_bins) & np.roll(recorded, shift, 1)

@@ -79,7 +79,7 @@ class Folds(Sequence[tuple[Trials, Trials]]):
         if isinstance(chosen, range):
             return [self[fold] for fold in chosen]
         tested, sizes = self.fold_of_trial == chosen, np.bincount(self.fold_of_trial)
-        trainable = _without_shared(self.data, tested)
+        trainable = _without_shared(self.data, tested, always_mask=self.pad)
         if not self.pad or sizes.min() == sizes.max():
             return trainable[~tested], self.data[tested]
         return (
@@ -114,9 +114,12 @@ def folds(
     return Folds(data, groups, pad)
 
 
-def _without_shared(data: Trials, tested: Bool[np.ndarray, " trial"]) -> Trials:
+def _without_shared(
+    data: Trials, tested: Bool[np.ndarray, " trial"], always_mask: bool = False
+) -> Trials:
     """Windows may overlap, and a model must not be tested on spikes that it was trained on."""
-    if (shared := shared_bins(data, tested)) is None:
+    shared = shared_bins(data, tested)
+    if shared is None or not (shared.any() or always_mask):
         return data
     if (share := shared.sum() / known_lengths(data)[~tested].sum()) > _MOST_SHARED:
         raise ValueError(
@@ -124,7 +127,8 @@ def _without_shared(data: Trials, tested: Bool[np.ndarray, " trial"]) -> Trials:
             "trials too. Use shorter windows, or bin the recording whole. If start_times are not "
             "on one clock, leave them out."
         )
-    warn("Trials overlap in time. Training bins that lie in test trials are marked as missing.")
+    if share:
+        warn("Trials overlap in time. Training bins that lie in test trials are marked as missing.")
     return keep_entries(data, ~shared[..., None])
 
 

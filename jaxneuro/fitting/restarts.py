@@ -78,11 +78,15 @@ def fit_restarts(
     return result
 
 
-@compiled
 def best(fits: Fit) -> Fit:
     """The restart with the highest objective among those that did not fail, if any did not."""
     if fits.objective.ndim != 1:
         raise ValueError(f"fits needs one axis of restarts, but has shape {fits.objective.shape}.")
+    return _best(fits)
+
+
+@compiled
+def _best(fits: Fit) -> Fit:
     winner = merits(fits).argmax()
     return jax.tree.map(lambda leaf: leaf[winner], fits)
 

@@ -128,7 +128,9 @@ class Columns(NamedTuple):
 
     def readings(self, known: list[int]) -> list[int]:
         """Others whose numbers change, and are neither named as ids nor counting the rows."""
-        ids = self._named(lambda name: _says(f"ids?|sender|gid|{_TRIAL}|{_CATEGORIES}", name))
+        # "neuron" or "cell" may as well head one neuron's counts.
+        labels = f"ids?|units?|clusters?|sender|gid|{_SITE}|{_TRIAL}|{_CATEGORIES}|{_MEASURES}"
+        ids = self._named(lambda name: _says(labels, name) and not _says("spikes?|rates?", name))
         ids = [n for n in ids if not self.names[n][-1].isdigit()]
         steps = np.diff(np.nan_to_num(self.numbers), axis=0)
         changing = np.flatnonzero(steps.any(axis=0) & (steps <= 0).any(axis=0))

@@ -91,11 +91,17 @@ def read_matlab(
 def _are_trials(variables: Variables, name: str, num_cells: int) -> bool:
     """Whether cells are named as trials, or their number matches the trials' and not the units'."""
     parent = name.rpartition(".")[0]
+
+    def matches(other: str, value: Any) -> bool:
+        if not isinstance(value, list) and not value.ndim:
+            return bool(re.match("(?i)n|.*(num|count)", other) and value == num_cells)
+        # A pair is more likely a window than a list.
+        return (isinstance(value, list) or value.ndim == 1) and len(value) == num_cells > 2
+
     matching = [
-        other.rpartition(".")[2]
+        last
         for other, value in variables.items()
-        if other.startswith(parent)
-        if num_cells in ([len(value)] if isinstance(value, list) else value.shape or [value])
+        if other.startswith(parent) and matches(last := other.rpartition(".")[2], value)
     ]
     says_trials = any("trial" in other.lower() for other in matching)
     says_units = any(re.search("(?i)unit|neuron|cell|clu", other) for other in matching)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxneuro.data.checks import naming_file
 from jaxneuro.data.readers.cells import labels_of, numbers_of, read_frame, sampled_numbers
 from jaxneuro.data.readers.clocks import ticks_per_second, timed_spikes
-from jaxneuro.data.readers.columns import Columns, names_row_numbers
+from jaxneuro.data.readers.columns import Columns, names_row_numbers, names_times
 from jaxneuro.data.readers.misreads import (
     refuse_bins,
     refuse_cut_line,
@@ -69,9 +69,11 @@ def read_table(
                 "column of units or trials, or give unit_column=False if all are one unit's."
             )
     units = labels_of(frame, of_units, "unit") if of_units else None
-    if not units:
+    if not units and time_column is None and not names_times(text.names[time]):
         refuse_unless_times(times)
-    elif may_be_bins and not np.ptp(np.bincount(units[1])):  # Each unit may have a row in each bin.
+    if (
+        units and may_be_bins and not np.ptp(np.bincount(units[1]))
+    ):  # Each unit may have a row in each bin.
         refuse_bins(columns, time, of_units, times[units[1] == 0])
     of_trials = [n for n in columns.trials() if n not in of_units]
     of_trials = [n for n in of_trials if frame[n].nunique() > 1] or of_trials

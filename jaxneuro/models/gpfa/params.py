@@ -37,7 +37,7 @@ class GPFAParams(Params):
 
 
 class GPFAPosterior(eqx.Module):
-    """The latents' mean and marginal covariance in each bin. Padding reads as a forecast."""
+    """The latents' mean and marginal covariance in each bin. Padding's are arbitrary."""
 
     mean: Float[Array, "trial time latent"]
     covariance: Float[Array, "trial time latent latent"]

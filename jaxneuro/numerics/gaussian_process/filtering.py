@@ -53,7 +53,8 @@ def all_trials(change: Square, evidence: Evidence) -> Float[Array, ""]:
     """The log normaliser, with the trials side by side."""
     shifts = evidence.shifts.swapaxes(0, 1)
     _, record = _filter(change, _stationary(change, shifts.shape[1]), shifts, evidence.precision)
-    return jnp.where(evidence.in_trial.T, record.log_normalizers(shifts), 0).sum()
+    ahead = _one_ahead(evidence).swapaxes(0, 1) * record.predicted
+    return jnp.where(evidence.in_trial.T, record.log_normalizers(shifts), 0).sum() + ahead.sum()
 
 
 def log_prior(timescales: Array, latents: Latents, in_trial: Bool[Array, "trial time"]) -> Array:
@@ -87,6 +88,12 @@ def sample_latents(timescales: Array, key: PRNGKeyArray, num_trials: int, num_bi
     noise = draw(jax.random.normal, smooth_key, (num_bins, *start.shape)) @ root.T
     smooth = jax.lax.scan(advance, start, noise)[1].swapaxes(0, 1)
     return _SMOOTH * smooth + math.sqrt(WHITE) * draw(jax.random.normal, white_key, smooth.shape)
+
+
+def _one_ahead(evidence: Evidence) -> Latents:
+    """The shifts of the bin after each trial. They are zero, but their slope is its forecast."""
+    in_trial = evidence.in_trial
+    return jnp.where((jnp.roll(in_trial, 1, 1) & ~in_trial)[..., None], evidence.shifts, 0)
 
 
 def _stationary(change: Square, num_rows: int) -> _Belief:
@@ -134,9 +141,10 @@ def by_segments(change: Square, evidence: Evidence, length: int) -> Float[Array,
     segment then acts as one observation of its first state, and a short filter joins them.
     """
     num_trials, size = len(evidence.in_trial), len(change)
-    shifts, in_trial = (_cut(values, length) for values in (evidence.shifts, evidence.in_trial))
-    shifts = shifts.reshape(-1, *shifts.shape[2:]).swapaxes(0, 1)
-    in_trial = in_trial.reshape(-1, length).T
+    shifts, ahead, in_trial = (
+        jax.lax.collapse(_cut(values, length), 0, 2).swapaxes(0, 1)
+        for values in (evidence.shifts, _one_ahead(evidence), evidence.in_trial)
+    )
     known = _Belief(jnp.eye(size + in_trial.shape[1], size), jnp.zeros((size, size)))
     ends, record = _filter(
         change, known, jnp.pad(shifts, ((0, 0), (size, 0), (0, 0))), evidence.precision
@@ -146,8 +154,9 @@ def by_segments(change: Square, evidence: Evidence, length: int) -> Float[Array,
     precisions = jnp.cumsum(-responses @ record.pulls[:, :size].swapaxes(1, 2), 0)
     precisions = jnp.pad(precisions, ((1, 0), (0, 0), (0, 0)))
     record = _Record(*(rows[:, size:] for rows in record[:3]), record.log_determinant)  # type: ignore[call-arg]
-    first_shifts = jnp.einsum("tsl,trl->rs", responses, record.pulls * in_trial[..., None])
+    first_shifts = jnp.einsum("tsl,trl->rs", responses, record.pulls * in_trial[..., None] + ahead)
     within = jnp.where(in_trial, record.log_normalizers(shifts), 0).sum()
+    within += (ahead * record.predicted).sum()
 
     def join(belief: tuple[Array, Square], segment: tuple[Array, Array, Array]) -> tuple:
         (mean, covariance), (shift, num_bins, end) = belief, segment
