@@ -173,8 +173,9 @@ def test_the_gradient_of_the_best_lane_is_right_though_another_failed(case, floa
 
     (_, fits), slope = of_best(case.default)
     assert fits.objective[1] == jn.best(fits).objective and not fits.failed[1]
-    above, below = (of_best(case.default + distance)[0][0] for distance in (1e-3, -1e-3))
-    assert float(slope) == pytest.approx(float(above - below) / 2e-3, rel=1e-3)
+    step = 1e-3 if case.brief is None else 1e-5  # Training is sharply curved, and has no noise.
+    above, below = (of_best(case.default + distance)[0][0] for distance in (step, -step))
+    assert float(slope) == pytest.approx(float(above - below) / (2 * step), rel=1e-3)
 
 
 def test_float32_agrees_with_float64(case):

@@ -21,7 +21,8 @@ from jaxneuro.numerics import krylov
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import full_precision
 
-_LOOSEST_SOLVE = 3e-3
+# In a large system the last iterations are dear, and the fit's own error outweighs what they gain.
+_LOOSEST_SOLVE, _LOOSEST_LARGE_SOLVE, _LARGE_SYSTEM = 1e-3, 3e-3, 2**20
 
 
 @compiled
@@ -72,12 +73,13 @@ def _implicit_backward(
 
     of_point, direct = jax.vjp(finalized, point, varied)[1](fit_cotangent.params)
     _, pull_back = jax.vjp(stepped, point, varied)
+    loosest = _LOOSEST_SOLVE if point.size < _LARGE_SYSTEM else _LOOSEST_LARGE_SOLVE
     adjoint, solved = krylov.solve(
         # The objective's cotangent rides along as one more unknown, to share the operator.
         lambda u: u - jnp.append(0, pull_back(u)[0]),
         jnp.append(fit_cotangent.objective, of_point + _flat(solution_cotangent)),
         # The fit is only within about √tol of its optimum, so a closer solve would gain nothing.
-        tolerance=jnp.minimum(jnp.sqrt(jax.lax.stop_gradient(problem.tol)), _LOOSEST_SOLVE),
+        tolerance=jnp.minimum(jnp.sqrt(jax.lax.stop_gradient(problem.tol)), loosest),
     )
     indirect = pull_back(adjoint.at[0].set(fit_cotangent.objective))[1]
     gradient = jax.tree.map(jnp.add, direct, indirect)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.gpfa.params import GPFAParams
-from jaxneuro.numerics.densities import safe_divide, safe_log, safe_sqrt
+from jaxneuro.numerics.densities import safe_divide, safe_log
 from jaxneuro.numerics.gaussian_process.inference import Evidence, log_normalizer
 
 _LEAST_CORRECTED = 0.25  # Below this exposure, a corrected spike would be an outlier.
@@ -89,11 +89,11 @@ def transformed(data: Trials) -> Float[Array, "trial time neuron"]:
     if data.real_valued:
         return data.counts
     if data.partial_exposure is None:
-        return safe_sqrt(data.counts)
+        return _root(data.counts)
     exposure = jnp.where(data.partial_exposure > 0, data.partial_exposure, 1)
     correction = jax.lax.rsqrt(jnp.maximum(exposure, _LEAST_CORRECTED)) - 1
     is_lone = jnp.exp(-3 * (data.counts - 1) ** 2)  # Smooth, for gradients in the counts.
-    return safe_sqrt(data.counts / exposure) * (1 + correction * is_lone)
+    return _root(data.counts) / jnp.sqrt(exposure) * (1 + correction * is_lone)
 
 
 def observations_of(data: Trials) -> Observations:
@@ -114,6 +114,13 @@ def observations_of(data: Trials) -> Observations:
     variance = safe_divide(weighted(deviations**2).sum((0, 1)), num_seen, 0.0)
     totals = num_seen, total((seen > 0).astype(seen.dtype)), total(safe_log(seen, 0)).sum()
     return Observations(weighted(deviations), seen, in_trial, mean, variance, *totals)
+
+
+def _root(counts: Array) -> Array:
+    """Exact at whole numbers. A parabola joins 0 to 1, so that a zero count has a derivative."""
+    return jnp.where(
+        counts < 1, counts * (3 - counts) / 2, jnp.sqrt(jnp.where(counts < 1, 1, counts))
+    )
 
 
 def _weights(data: Trials) -> tuple[Array, Bool[Array, "trial time"]]:
