@@ -69,3 +69,11 @@ def test_poisson_log_pmf_is_accurate_at_every_size(x64, tolerance):
     with jax.enable_x64(x64):
         found = jax.jit(poisson_log_pmf)(counts.astype(float), means)
     np.testing.assert_allclose(found, stats.poisson.logpmf(counts, means), tolerance, tolerance)
+
+
+def test_a_sum_of_two_million_terms_keeps_float32_s_digits():
+    rng = np.random.default_rng(0)
+    rates = rng.gamma(2, 0.3, 137)
+    counts = rng.poisson(rates, (460, 35, 137))
+    found = jn.GammaPoisson().log_likelihood(jn.GammaPoissonParams(rates), jn.trials(counts))
+    assert float(found) == pytest.approx(stats.poisson.logpmf(counts, rates).sum(), rel=1e-6)

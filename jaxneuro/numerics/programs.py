@@ -15,66 +15,58 @@ from jaxneuro.numerics.tracing import Arguments, Result, full_precision, is_tran
 _MAPS, _LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _MOST_USED = 0.6
 _COMPILERS = ThreadPoolExecutor(2)
-# That library is fast at matrix products, but slow at sums over narrow arrays.
-_ALWAYS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-# The older code generator takes half the time, but its loops can be three times slower.
-_WHEN_SMALL = {"xla_cpu_use_fusion_emitters": False}
-_SMALL_BYTES = 2**25
 
 
 class compiled(Generic[Arguments, Result]):
-    """A function compiled at full precision. Arrays are traced, and other arguments are static."""
+    """A function compiled at full precision. Arrays are traced, and other arguments are static.
 
-    def __init__(self, function: Callable[Arguments, Result]) -> None:
+    `is_heavy` tells, from the arguments, when faster code is worth a slower compilation.
+    """
+
+    def __init__(
+        self, function: Callable[Arguments, Result], is_heavy: Callable[..., bool] | None = None
+    ) -> None:
         @functools.wraps(function)
         def traced(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             Programs.grew = True
             return function(*args, **kwargs)
 
         functools.update_wrapper(self, function)
-        self._traced, self._nested = traced, eqx.filter_jit(traced)
-        self._by_size: dict[bool, Any] = {}
+        self._traced, self._plain, self._is_heavy = traced, eqx.filter_jit(traced), is_heavy
         self._compiling: list[Future] = []
 
     @full_precision
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if is_transformed(args, kwargs):
-            return self._nested(*args, **kwargs)
-        while self._compiling:
-            wait([self._compiling.pop()])
-        return self._outermost(args, kwargs)(*args, **kwargs)
+        if is_transformed(args, kwargs):  # A nested program may have no compiler options.
+            return self._plain(*args, **kwargs)
+        wait(self._compiling)
+        self._compiling = []
+        return self._outermost(*args, **kwargs)(*args, **kwargs)
 
     @full_precision
     def prepare(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         """Compile in another thread, for a later call with arguments of these types."""
-        lowered = self._outermost(args, kwargs).lower(*args, **kwargs)
+        lowered = self._outermost(*args, **kwargs).lower(*args, **kwargs)
         self._compiling.append(_COMPILERS.submit(lowered.compile))
 
-    def _outermost(self, *arguments: Any) -> Any:
-        """With compiler options, which a nested program may not have."""
-        arrays = filter(eqx.is_inexact_array, jax.tree.leaves(arguments))
-        small = sum(array.size * array.dtype.itemsize for array in arrays) < _SMALL_BYTES
-        if small not in self._by_size:
-            options: Any = {"compiler_options": _compiler_options(small)}
-            self._by_size[small] = eqx.filter_jit(self._traced, **options)
-        return self._by_size[small]
+    def _outermost(self, *args: Any, **kwargs: Any) -> Any:
+        return self._plain if self._is_heavy and self._is_heavy(*args, **kwargs) else self._quick
+
+    @functools.cached_property
+    def _quick(self) -> Any:
+        options: Any = {"compiler_options": _quick_options()}
+        return eqx.filter_jit(self._traced, **options) if _quick_options() else self._plain
 
 
 @functools.cache
-def _compiler_options(small: bool) -> dict[str, Any] | None:
-    """Those that this release of JAX knows."""
-
-    def is_known(name: str, value: Any) -> bool:
-        try:
-            jax.jit(lambda: None, compiler_options={name: value}).lower().compile()
-        except jax.errors.JaxRuntimeError:
-            return False
-        return True
-
-    if jax.default_backend() != "cpu":
+def _quick_options() -> dict[str, bool] | None:
+    """XLA's older CPU code generator takes half the time, in the releases that still have it."""
+    options = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: None, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
         return None
-    wanted = _ALWAYS | _WHEN_SMALL if small else _ALWAYS
-    return dict(option for option in wanted.items() if is_known(*option)) or None
+    return options if jax.default_backend() == "cpu" else None
 
 
 class Programs:

@@ -47,7 +47,7 @@ class Chunk(NamedTuple):
         own = [] if self.own is None else [_sum_over_bins(self.own * values[:, None]).T]
         if self.suppression is not None:
             own[0] += jax.vjp(self.suppression.drive, self._own_weights(coefficients))[1](values)[0]
-        return jnp.column_stack([values.T @ self.shared, *own, values.sum(0)])
+        return jnp.column_stack([values.T @ self.shared, *own, _sum_over_bins(values)])
 
     def own_slopes(self, coefficients: Array) -> Float[Array, "bin own neuron"] | None:
         """Of the drive, in the weights of own history."""
@@ -196,6 +196,6 @@ class Design(eqx.Module):
         return Chunk(shared, own, chosen(rows(self.counts)), exposure, in_use, suppression)
 
 
-def _sum_over_bins(terms: Float[Array, "bin own neuron"]) -> Float[Array, "own neuron"]:
-    """As a product, which is several times faster than XLA's reduction."""
+def _sum_over_bins(terms: Float[Array, "bin *rest"]) -> Float[Array, "*rest"]:
+    """As a product, which is several times faster than XLA's reduction, but rounds more."""
     return jnp.tensordot(jax.lax.optimization_barrier(jnp.ones(len(terms))), terms, 1)
