@@ -16,6 +16,7 @@ from jaxneuro.numerics.sampling import draw
 _LAG = 2
 _FACTOR_STEPS = 10
 _JITTER = 0.03
+_CLEAR_CORRELATION = 0.1
 
 
 class Training(NamedTuple):
@@ -68,10 +69,17 @@ def starting_params(
     start = (loadings, jnp.maximum(1 - (loadings**2).sum(1), 0.3))
     loadings, noise = jax.lax.fori_loop(0, _FACTOR_STEPS, factor_step, start)
     weights, _ = regression(loadings, noise, 0.01)
-    _, rotation = jnp.linalg.eigh(weights.T @ lagged @ weights + spread[:num_latents, :num_latents])
+    correlations, rotation = jnp.linalg.eigh(
+        weights.T @ lagged @ weights + spread[:num_latents, :num_latents]
+    )
     projection = weights @ rotation * (training.loaded / training.scale)[:, None]
     observations = training.observations
-    timescales = dominant_timescales(observations.centered @ projection, observations.in_trial)
+    # One lag shows little of a latent that noise swamps, and then all lags must be pooled.
+    timescales = jnp.where(
+        correlations > _CLEAR_CORRELATION,
+        _LAG / jnp.sqrt(-2 * jnp.log(jnp.clip(correlations, _CLEAR_CORRELATION, 0.95))),
+        dominant_timescales(observations.centered @ projection, observations.in_trial),
+    )
 
     # Drawn in float32, so that one key gives one start in any precision.
     draws = draw(jax.random.normal, key, (num_latents + 1, num_latents), jnp.float32)

@@ -166,7 +166,7 @@ class Design(eqx.Module):
             width += self.history.workspace + self.num_neurons
         entries = _CHUNK_ENTRIES * (1 if jax.default_backend() == "cpu" else _ACCELERATOR_FACTOR)
         # Slicing copies the features, which does not pay while the rest is narrow or small.
-        if self.history is None and not copies and (width <= 4 or 8 * num_bins * width <= entries):
+        if self.history is None and not copies and (width <= 4 or 2 * num_bins * width <= entries):
             return num_bins, 1
         num_chunks = -(-num_bins // max(entries // (width + self.num_shared), 2048))
         return -(-num_bins // num_chunks), num_chunks
