@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 
-SIZES = {"tiny": (12, 23, 9), "large": (310, 90, 71)}
+SIZES = {"small": (12, 23, 9), "large": (310, 90, 71)}
 MODELS = {
     "GammaPoisson": lambda jn, value: jn.GammaPoisson(1 + value),
     "Mixture": lambda jn, value: jn.PoissonMixture(3, concentration=1 + value),
