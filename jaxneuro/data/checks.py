@@ -12,6 +12,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxneuro.numerics.tracing import is_traced
+
 ENTRY_AXES = ("trial", "bin", "neuron")
 Reader = TypeVar("Reader", bound=Callable[..., Any])
 
@@ -50,6 +52,17 @@ def listed(values: Any, limit: int = 10) -> str:
 def check_size(name: str, size: Any, at_least: int = 1) -> None:
     if not isinstance(size, numbers.Integral) or size < at_least:
         raise ValueError(f"{name} must be a whole number of at least {at_least}, but is {size!r}.")
+
+
+def check_at_least(name: str, values: Any, lowest: float, *, strictly: bool = False) -> None:
+    """Raise if a concrete hyperparameter is too low or not finite."""
+    if is_traced(values):
+        return
+    host = np.asarray(values)
+    valid = np.isfinite(host) & (host > lowest if strictly else host >= lowest)
+    if not valid.all():
+        bound = "above" if strictly else "at least"
+        raise ValueError(f"{name} must be finite and {bound} {lowest:g}, but is {host}.")
 
 
 def checked_bin_width(bin_width: float) -> float:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxneuro.data.checks import check_size, warn
+from jaxneuro.data.checks import check_at_least, check_size, warn
 from jaxneuro.data.trials import Trials
 from jaxneuro.fitting.checkpoints import run_with_checkpoint
 from jaxneuro.fitting.duplicates import warn_of_duplicates
@@ -18,7 +18,6 @@ from jaxneuro.fitting.interactive import run_interactively
 from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Problem
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
-from jaxneuro.models.checks import check_at_least
 from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.programs import Programs
 from jaxneuro.numerics.tracing import as_float, float_dtype, is_transformed, to_host

@@ -1,10 +1,8 @@
 """Checks of hyperparameters, which raise before anything compiles."""
 
-import numpy as np
 from jaxtyping import Array
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.numerics.tracing import is_traced
 
 
 def check_fewer_latents(num_latents: int, data: Trials) -> None:
@@ -13,17 +11,6 @@ def check_fewer_latents(num_latents: int, data: Trials) -> None:
             f"num_latents is {num_latents}, but data has only {data.num_neurons} neurons. "
             "Use fewer latents than neurons."
         )
-
-
-def check_at_least(name: str, values: Array, lowest: float, *, strictly: bool = False) -> None:
-    """Raise if a concrete hyperparameter is too low or not finite."""
-    if is_traced(values):
-        return
-    host = np.asarray(values)
-    valid = np.isfinite(host) & (host > lowest if strictly else host >= lowest)
-    if not valid.all():
-        bound = "above" if strictly else "at least"
-        raise ValueError(f"{name} must be finite and {bound} {lowest:g}, but is {host}.")
 
 
 def check_broadcasts(name: str, values: Array, shape: tuple[int, ...], axes: str) -> None:

@@ -13,8 +13,9 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxneuro.data.checks import check_at_least
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.checks import check_at_least, check_broadcasts
+from jaxneuro.models.checks import check_broadcasts
 from jaxneuro.models.distributions import distributions
 from jaxneuro.models.protocol import Info, Model, Params, State, checked, sample_counts
 from jaxneuro.numerics.densities import (

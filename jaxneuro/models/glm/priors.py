@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxneuro.data.checks import check_size
-from jaxneuro.models.checks import check_at_least, check_broadcasts
+from jaxneuro.data.checks import check_at_least, check_size
+from jaxneuro.models.checks import check_broadcasts
 from jaxneuro.numerics.densities import safe_log
 from jaxneuro.numerics.tracing import as_float
 

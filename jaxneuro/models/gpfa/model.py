@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxneuro.data.checks import check_size
+from jaxneuro.data.checks import check_at_least, check_size
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.checks import check_at_least, check_broadcasts, check_fewer_latents
+from jaxneuro.models.checks import check_broadcasts, check_fewer_latents
 from jaxneuro.models.gpfa import search
 from jaxneuro.models.gpfa.em import em_step
 from jaxneuro.models.gpfa.observations import observations_of, transformed

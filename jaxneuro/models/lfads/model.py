@@ -14,9 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxneuro.data.checks import check_size
+from jaxneuro.data.checks import check_at_least, check_size
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.checks import check_at_least
 from jaxneuro.models.lfads import training
 from jaxneuro.models.lfads.inference import LFADSPosterior, posterior_of
 from jaxneuro.models.lfads.losses import held_out_log_likelihood

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxneuro.data.checks import check_size
+from jaxneuro.data.checks import check_at_least, check_size
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.checks import check_at_least, check_fewer_latents
+from jaxneuro.models.checks import check_fewer_latents
 from jaxneuro.models.plds import beliefs, search
 from jaxneuro.models.plds.beliefs import PLDSPosterior
 from jaxneuro.models.plds.bound import Training, Whitened, evaluate, whitened

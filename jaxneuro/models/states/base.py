@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from jaxneuro.data.checks import check_size
+from jaxneuro.data.checks import check_at_least, check_size
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.checks import check_at_least, check_broadcasts
+from jaxneuro.models.checks import check_broadcasts
 from jaxneuro.models.gamma_poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE
 from jaxneuro.models.protocol import Model, Params, State, checked, sample_counts
 from jaxneuro.models.states.emissions import Baseline, baseline_of, spikes_and_seconds_by_state

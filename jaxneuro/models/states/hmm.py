@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxneuro.data.checks import check_size
+from jaxneuro.data.checks import check_at_least, check_size
 from jaxneuro.data.labels import Table
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.checks import check_at_least
 from jaxneuro.models.protocol import Info, State, checked
 from jaxneuro.models.states.base import (
     StateModel,

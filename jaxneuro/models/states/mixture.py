@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from jaxneuro.data.checks import check_at_least
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.checks import check_at_least
 from jaxneuro.models.distributions import distributions
 from jaxneuro.models.protocol import Info, State, checked
 from jaxneuro.models.states.base import (
