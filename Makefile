@@ -1,24 +1,36 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# uv finds or fetches the Python that .python-version names, so any Python can start the set-up.
+UV_HOME ?= .uv
+UV := $(UV_HOME)/bin/uv
+INSTALL := $(UV) pip install --quiet --python $(VENV) --only-binary :all: --editable
 
 .PHONY: demo test test-slow lint
 
-demo: $(VENV)/installed
-	$(BIN)/jaxneuro compare $(FILE) $(OPTIONS) --out results
+demo: $(VENV)/has-io
+	$(BIN)/jaxneuro compare $(if $(FILE),"$(FILE)") $(OPTIONS) --out results
 
-test: $(VENV)/installed
+test: $(VENV)/has-dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
-test-slow: $(VENV)/installed
+test-slow: $(VENV)/has-dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m slow
 
-lint: $(VENV)/installed
+lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(VENV)/installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[dev]"
+$(VENV)/has-%: pyproject.toml $(VENV)/created
+	$(INSTALL) ".[$*]"
 	touch $@
+
+$(VENV)/created: .python-version | $(UV)
+	$(UV) venv --quiet --clear $(VENV)
+	touch $@
+
+# Inside this folder, pyenv would refuse to run any Python unless it has the one named here.
+$(UV):
+	cd / && $(PYTHON) -m venv "$(abspath $(UV_HOME))"
+	$(UV_HOME)/bin/pip install --quiet uv

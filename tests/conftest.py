@@ -1,7 +1,5 @@
 import inspect
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,21 +12,8 @@ import jax
 pytest.register_assert_rewrite("cases")
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-
-
-def compile_cheaply():
-    """The tests spend their time compiling programs that then run for milliseconds."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    if "XLA_FLAGS" in os.environ:
-        return
-    # XLA aborts on a flag that it does not know, so another process tries it first.
-    flags = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"}
-    trial = [sys.executable, "-c", "import jax; jax.numpy.ones(2).sum()"]
-    if subprocess.run(trial, env=os.environ | flags, capture_output=True).returncode == 0:
-        os.environ.update(flags)
-
-
-compile_cheaply()
+# The tests spend their time compiling programs that then run for milliseconds.
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 def pytest_collection_modifyitems(items):

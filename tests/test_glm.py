@@ -128,7 +128,7 @@ def test_bernoulli_is_logistic_regression():
     counts, features, _ = columns(data, 0)  # The one neuron that is fully exposed.
     log_odds = coefficients(fit.params)[0] + np.log(BIN_WIDTH) * (np.arange(13) == 12)
     assert_close(log_odds, sm.Logit(counts, features).fit(disp=0).params, atol=3e-4)
-    peer = LogisticRegression(C=np.inf, fit_intercept=False, tol=1e-9).fit(features, counts)
+    peer = LogisticRegression(alpha=0.0, fit_intercept=False, tol=1e-9).fit(features, counts)
     assert_close(log_odds, peer.coef_[0], atol=3e-4)
 
 

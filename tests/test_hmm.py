@@ -4,7 +4,6 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from hmmlearn import hmm as hmmlearn
 from scipy import special, stats
 
 import jaxneuro as jn
@@ -82,9 +81,26 @@ def test_sampled_paths_follow_the_joint_posterior(chain):
     assert not frequencies[np.isinf(log_joints)].any()
 
 
+def textbook_recursions(counts, initial, transitions):
+    """One trial's log-likelihood, marginals and best path, bin by bin in float64 logarithms."""
+    emissions = stats.poisson.logpmf(counts[:, None], RATES).sum(-1)
+    with np.errstate(divide="ignore"):
+        initial, transitions = np.log(initial), np.log(transitions)
+    forward, backward, best = np.zeros((3, *emissions.shape))
+    forward[0] = best[0] = initial + emissions[0]
+    for t in range(1, len(counts)):
+        forward[t] = np.logaddexp.reduce(forward[t - 1][:, None] + transitions) + emissions[t]
+        best[t] = (best[t - 1][:, None] + transitions).max(0) + emissions[t]
+        backward[-t - 1] = np.logaddexp.reduce(transitions + emissions[-t] + backward[-t], 1)
+    path = [best[-1].argmax()]
+    for scores in best[-2::-1]:
+        path.append((scores + transitions[:, path[-1]]).argmax())
+    return special.logsumexp(forward[-1]), special.softmax(forward + backward, 1), path[::-1]
+
+
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
-def test_long_ragged_recordings_match_hmmlearn(chain, backend, monkeypatch):
+def test_long_ragged_recordings_match_the_textbook_recursions(chain, backend, monkeypatch):
     """Accelerators cut time into blocks. Each backend needs its own shape to retrace."""
     lengths = [3001 if backend == "cpu" else 3002, 1234]
     params, model = params_of(chain), jn.PoissonHMM(3, concentration=1, rate=0)
@@ -94,15 +110,16 @@ def test_long_ragged_recordings_match_hmmlearn(chain, backend, monkeypatch):
     rows = np.asarray(data.in_trial)
     counts = np.asarray(data.counts, int)[rows]
 
-    peer = hmmlearn.PoissonHMM(3, n_iter=1, init_params="")
-    peer.lambdas_, (peer.startprob_, peer.transmat_) = RATES, map(np.array, CHAINS[chain])
-    assert model.log_likelihood(params, data) == pytest.approx(peer.score(counts, lengths), 1e-5)
+    by_trial = [textbook_recursions(part, *CHAINS[chain]) for part in np.split(counts, lengths[:1])]
+    totals, marginals, paths = zip(*by_trial, strict=True)
+    marginals = np.concatenate(marginals)
+    assert model.log_likelihood(params, data) == pytest.approx(sum(totals), 1e-5)
     found = np.asarray(model.infer(params, data).probabilities)[rows]
-    np.testing.assert_allclose(found, peer.predict_proba(counts, lengths), atol=1e-4)
+    np.testing.assert_allclose(found, marginals, atol=1e-4)
     path = np.asarray(model.most_likely_states(params, data))[rows]
-    np.testing.assert_array_equal(path, peer.predict(counts, lengths))
+    np.testing.assert_array_equal(path, np.concatenate(paths))
     rates = model.step(model.resume(params, data), data)[0].params.rates
-    np.testing.assert_allclose(rates, peer.fit(counts, lengths).lambdas_, rtol=1e-3)
+    np.testing.assert_allclose(rates, marginals.T @ counts / marginals.sum(0)[:, None], rtol=1e-3)
 
 
 def test_hard_zeros_stay_zero_and_keep_gradients_finite():

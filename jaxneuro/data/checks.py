@@ -7,7 +7,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -15,7 +15,6 @@ from jaxtyping import Bool, Int
 from jaxneuro.numerics.tracing import is_traced
 
 ENTRY_AXES = ("trial", "bin", "neuron")
-Reader = TypeVar("Reader", bound=Callable[..., Any])
 
 
 def refuse_entries(
@@ -112,7 +111,7 @@ def optional_module(name: str) -> Any:
         ) from error
 
 
-def naming_file(reader: Reader) -> Reader:
+def naming_file[Reader: Callable[..., Any]](reader: Reader) -> Reader:
     """Start each of a reader's refusals with the path, which is its first argument."""
 
     @functools.wraps(reader)

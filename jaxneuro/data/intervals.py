@@ -7,8 +7,8 @@ from jaxtyping import Bool, Float
 
 from jaxneuro.data.padding import as_array
 
-Times = Float[np.ndarray, " time"]
-Intervals = Float[np.ndarray, "interval 2"]
+type Times = Float[np.ndarray, " time"]
+type Intervals = Float[np.ndarray, "interval 2"]
 
 
 def as_seconds(name: str, values: Any) -> Float[np.ndarray, "..."]:

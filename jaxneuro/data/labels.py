@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-Table = dict[str, np.ndarray]
+type Table = dict[str, np.ndarray]
 """Named columns of one length. `pandas.DataFrame(table)` shows one."""
 
 

@@ -20,10 +20,10 @@ from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.tracing import array_module
 
-Kernels = tuple[Int[np.ndarray, " lag"], Float[np.ndarray, "lag kernel"]]
+type Kernels = tuple[Int[np.ndarray, " lag"], Float[np.ndarray, "lag kernel"]]
 """Consecutive lags in bins, and each kernel's value at them."""
 
-Sampled = tuple[Float[Array, "trial time channel"], Bool[Array, "trial time channel"]]
+type Sampled = tuple[Float[Array, "trial time channel"], Bool[Array, "trial time channel"]]
 """A covariate on the bins, and where it is known."""
 
 ON_GRID = 1e-3

@@ -16,7 +16,7 @@ from jaxneuro.numerics.tracing import array_module, as_float, is_traced, to_devi
 _LEAVES = ("counts", "inputs", "mask", "ragged_lengths", "partial_exposure")
 _STATIC = ("bin_width", "real_valued", "exposure_pattern")
 
-ExposurePattern = Literal["steady", "ends", "any"]
+type ExposurePattern = Literal["steady", "ends", "any"]
 
 
 @jax.tree_util.register_pytree_with_keys_class

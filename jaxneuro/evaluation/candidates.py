@@ -22,6 +22,7 @@ from jaxneuro.models.plds.model import PLDS
 from jaxneuro.models.protocol import Model
 from jaxneuro.models.states.hmm import PoissonHMM
 from jaxneuro.models.states.mixture import PoissonMixture
+from jaxneuro.numerics.tracing import as_float
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _validated_ridge(settings: dict[str, Any], data: Trials) -> Ridge:
     """
     train, validation = split(data, test_fraction=0.2)
     visible, scored = hold_out(validation)
-    ridges = [Ridge(precision) for precision in np.logspace(6, 0, 13)]
+    ridges = [Ridge(as_float(precision)) for precision in np.logspace(6, 0, 13)]
     if not np.asarray(scored.counts).any():
         return ridges[0]
     fit, scores = None, []
@@ -99,7 +100,7 @@ CANDIDATES = {
     "lfads": Candidate(LFADS, _network, shows="mean"),
 }
 
-Models = str | Iterable[str] | Mapping[str, Model] | None
+type Models = str | Iterable[str] | Mapping[str, Model] | None
 
 
 def choose_candidates(models: Models) -> dict[str, Candidate]:

@@ -15,7 +15,7 @@ from jaxneuro.numerics.densities import safe_divide, safe_log
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import as_float, is_traced
 
-Family = Literal["poisson", "bernoulli", "negative_binomial"]
+type Family = Literal["poisson", "bernoulli", "negative_binomial"]
 
 AS_GOOD_AS_POISSON = 1e12
 """Stands in for an infinite dispersion."""
@@ -141,8 +141,8 @@ def _rescaled_intervals(
 def _checked(
     expected: Any, counts: Any, family: Family, dispersion: Any
 ) -> tuple[Float[Array, "trial time neuron"], Trials, Float[Array, " neuron"]]:
-    if family not in get_args(Family):
-        raise ValueError(f"family is {family!r}. Give one of {listed(get_args(Family))}.")
+    if family not in get_args(Family.__value__):
+        raise ValueError(f"family is {family!r}. Give one of {listed(get_args(Family.__value__))}.")
     if (family == "negative_binomial") == (dispersion is None):
         raise ValueError('dispersion= and family="negative_binomial" go together. Give both.')
     data = as_trials(counts)

@@ -24,7 +24,7 @@ from jaxneuro.data.trials import Trials
 MIN_ROUNDS, MAX_ROUNDS, WANTED_BLOCK_BINS = 2, 20, 50
 _MOST_SHARED = 0.9
 
-Dealer = Callable[[Int[np.ndarray, " trial"]], Int[np.ndarray, " trial"]]
+type Dealer = Callable[[Int[np.ndarray, " trial"]], Int[np.ndarray, " trial"]]
 """Gives the group of each trial from its index."""
 
 
@@ -83,8 +83,8 @@ class Folds(Sequence[tuple[Trials, Trials]]):
         if not self.pad or sizes.min() == sizes.max():
             return trainable[~tested], self.data[tested]
         return (
-            take_padded(trainable, np.flatnonzero(~tested), sizes.sum() - sizes.min()),
-            take_padded(self.data, np.flatnonzero(tested), sizes.max()),
+            take_padded(trainable, np.flatnonzero(~tested), int(sizes.sum() - sizes.min())),
+            take_padded(self.data, np.flatnonzero(tested), int(sizes.max())),
         )
 
 

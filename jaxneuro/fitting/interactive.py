@@ -2,10 +2,8 @@
 
 import sys
 import time
-from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
@@ -20,7 +18,6 @@ from jaxneuro.numerics.tracing import as_float, to_device
 # Each chunk allocates its working memory afresh, so a long fit takes longer ones.
 _SECONDS_PER_CHUNK = (0.5, 2.0)
 _SECONDS_BEFORE_BAR = 1.0
-_LARGE_STATE = 2**22
 
 
 class Run:
@@ -111,12 +108,7 @@ def _begin(lanes: Lanes, keys: PRNGKeyArray) -> tuple[Search, Constants]:
     return search, constants
 
 
-def _has_large_state(lanes: Lanes, constants: Constants, search: Search, num_tried: Any) -> bool:
-    """Code that is compiled quickly updates large arrays in place up to three times more slowly."""
-    return sum(leaf.size for leaf in jax.tree.leaves(search)) > _LARGE_STATE
-
-
-@partial(compiled, is_heavy=_has_large_state)
+@compiled
 def _run_until(lanes: Lanes, constants: Constants, search: Search, num_tried: Any) -> Search:
     return lanes.map(
         lambda problem, one: loop.run_until(problem, constants, one, num_tried), search

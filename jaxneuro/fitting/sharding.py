@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxneuro.data.blocks import take_padded
 from jaxneuro.data.trials import Trials
 
-Devices = Mesh | Sequence[Any]
+type Devices = Mesh | Sequence[Any]
 AXIS = "jaxneuro"
 
 

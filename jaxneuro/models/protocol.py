@@ -4,7 +4,7 @@ import abc
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, cast
 
 import equinox as eqx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
@@ -13,8 +13,6 @@ from jaxneuro.data.trials import Trials
 from jaxneuro.models.printing import short_repr
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.sampling import sample_poisson
-
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Params(eqx.Module):
@@ -188,7 +186,7 @@ class Model(eqx.Module):
         return 8 * data.counts.size * data.counts.dtype.itemsize
 
 
-def checked(method: Method) -> Method:
+def checked[Method: Callable[..., Any]](method: Method) -> Method:
     """Compile a model's method at full precision, and check its arguments on every call."""
     run = compiled(method)
     names = method.__code__.co_varnames[1 : method.__code__.co_argcount]

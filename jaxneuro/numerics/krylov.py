@@ -15,8 +15,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxneuro.numerics.densities import safe_divide
 from jaxneuro.numerics.tracing import full_precision
 
-Vector = Float[Array, " size"]
-Operator = Callable[[Vector], Vector]
+type Vector = Float[Array, " size"]
+type Operator = Callable[[Vector], Vector]
 _MOST_ITERATIONS = 1000
 _MOST_BYTES, _LEAST_MEMORY = 2**32, 10
 

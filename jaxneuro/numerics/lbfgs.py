@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxneuro.numerics.densities import safe_divide
 from jaxneuro.numerics.tracing import select
 
-Vector = Float[Array, " coordinate"]
+type Vector = Float[Array, " coordinate"]
 _BACKTRACK = 0.3
 _PATIENCE = 20
 

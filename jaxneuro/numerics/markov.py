@@ -25,7 +25,7 @@ from jaxneuro.numerics.sampling import draw
 from jaxneuro.numerics.semirings import LOG, MAX, SCALED, Semiring
 from jaxneuro.numerics.tracing import in_any_lane
 
-Messages = Float[Array, "trial time state"]
+type Messages = Float[Array, "trial time state"]
 
 
 class Chain(NamedTuple):

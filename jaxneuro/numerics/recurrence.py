@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-Weights = dict[str, Float[Array, "in out"]]
-Times = Callable[[str, Array], Array]
-Step = Callable[[Times, Any, Any], tuple[Any, Any]]
+type Weights = dict[str, Float[Array, "in out"]]
+type Times = Callable[[str, Array], Array]
+type Step = Callable[[Times, Any, Any], tuple[Any, Any]]
 _STORED = "stored"
 
 

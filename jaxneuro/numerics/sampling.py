@@ -13,7 +13,7 @@ from jaxneuro.numerics.tracing import in_any_lane
 _LARGEST_SUMMED = 60.0  # exp(−mean) must stay well within float32.
 _TERMS_PER_PASS = 20
 
-Entries = Float[Array, "*shape"]
+type Entries = Float[Array, "*shape"]
 
 
 def draw(

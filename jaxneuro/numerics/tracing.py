@@ -2,16 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-Tree = TypeVar("Tree")
 
 
 def is_traced(*trees: Any) -> bool:
@@ -72,7 +68,9 @@ def as_float_or_none(values: Any) -> Float[Array, "..."] | None:
     return None if values is None else as_float(values)
 
 
-def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def full_precision[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Keep matrix products out of TF32 on GPUs and bfloat16 on TPUs."""
 
     @functools.wraps(function)
@@ -83,7 +81,7 @@ def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments,
     return pinned
 
 
-def select(condition: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) -> Tree:
+def select[Tree](condition: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where` over two pytrees of one structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 

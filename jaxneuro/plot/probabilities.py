@@ -32,7 +32,9 @@ def counts(
     seen = exposure > 0
     shares = np.bincount(np.asarray(data.counts)[seen, neuron].astype(int), minlength=4)
     values = np.arange(len(shares))
-    entries: dict = {"Data": ax.bar(values, shares / max(seen.sum(), 1), color=RULE, alpha=0.5)}
+    entries: dict = {
+        "Data": ax.bar(values, shares / max(int(seen.sum()), 1), color=RULE, alpha=0.5)
+    }
     if hasattr(expected, "rates"):
         expected, weights = expected.rates * data.bin_width, getattr(expected, "weights", weights)
     if np.ndim(expected) == 3:

@@ -103,4 +103,4 @@ def _oriented(counts: np.ndarray, axes: Any) -> np.ndarray:
             f'order, such as axes="{example}" or axes="{",".join(example.split(",")[::-1])}".'
         )
     names += [axis for axis in _AXES if axis not in names]
-    return np.expand_dims(counts, [*range(len(shape), 3)]).transpose([*map(names.index, _AXES)])
+    return np.expand_dims(counts, tuple(range(len(shape), 3))).transpose([*map(names.index, _AXES)])

@@ -11,7 +11,7 @@ import numpy as np
 from jaxneuro.data.checks import listed, optional_module
 
 MAX_BYTES = 8e9
-Variables = dict[str, Any]
+type Variables = dict[str, Any]
 GRID = np.full((2, 2), None)
 """Stands for cells within cells, or in rows and columns, which are named but never read."""
 

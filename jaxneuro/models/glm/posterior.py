@@ -26,7 +26,7 @@ ERRORS = ("robust", "plain", "hc0", "cluster")
 _ENOUGH_TRIALS = 10  # With this many, each trial is one block.
 _MOST_BLOCKS = 50  # More would hardly sharpen a t test, and would be shorter.
 
-Covariance = Float[Array, "neuron coefficient coefficient"]
+type Covariance = Float[Array, "neuron coefficient coefficient"]
 
 
 class WaldTest(NamedTuple):

@@ -19,8 +19,8 @@ from jaxneuro.models.checks import check_broadcasts
 from jaxneuro.numerics.densities import safe_log
 from jaxneuro.numerics.tracing import as_float
 
-Weights = Float[Array, " weight"]
-Blocks = Int[np.ndarray, " weight"]
+type Weights = Float[Array, " weight"]
+type Blocks = Int[np.ndarray, " weight"]
 
 
 class Prior(eqx.Module):
@@ -78,7 +78,7 @@ class Smooth(Prior):
         for _ in range(self.order):
             weights = weights[following] - weights
         inside = self.cyclic | (position + self.order < stop)
-        return -(inside * precision * weights**2).sum() / 2
+        return -(precision * weights**2 * inside).sum() / 2
 
 
 class Lasso(Prior):

@@ -23,7 +23,7 @@ from jaxneuro.numerics.regression.objective import Regression, mean_counts
 from jaxneuro.numerics.regression.suppression import Refractory
 from jaxneuro.numerics.tracing import as_float, is_traced, to_host
 
-Filters = Basis | Float[Array, "lag function"] | None
+type Filters = Basis | Float[Array, "lag function"] | None
 
 
 def _as_filters(filters: Any) -> Filters:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxneuro.numerics.gaussian_process.kernel import WHITE
 
-Square = Float[Array, "latent latent"]
+type Square = Float[Array, "latent latent"]
 
 # Midpoints that crowd towards zero, where slow latents have all their power.
 _GRID = (np.arange(32) + 0.5) / 32

@@ -13,7 +13,7 @@ from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.state_space.stationary import stationary_covariance
 from jaxneuro.numerics.tracing import as_float
 
-Square = Float[Array, "latent latent"]
+type Square = Float[Array, "latent latent"]
 
 
 class Modes(NamedTuple):

@@ -25,9 +25,9 @@ from jaxneuro.numerics.state_space import stacks
 from jaxneuro.numerics.state_space.smoother import Moments
 from jaxneuro.numerics.tracing import full_precision
 
-Entries = Float[Array, "neuron time trial"]
-ByTrial = Float[Array, " trial"]
-Smoother = Callable[[Array, Array], Moments]
+type Entries = Float[Array, "neuron time trial"]
+type ByTrial = Float[Array, " trial"]
+type Smoother = Callable[[Array, Array], Moments]
 _MOST_PASSES = 200
 _SHORTEST_STEP = 1e-6
 

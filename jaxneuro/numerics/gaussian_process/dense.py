@@ -13,7 +13,7 @@ from jaxneuro.numerics.gaussian_process.filtering import Evidence
 from jaxneuro.numerics.linear import sum_of_outer_products
 from jaxneuro.numerics.tracing import full_precision
 
-Kernels = Float[Array, "latent time time"]
+type Kernels = Float[Array, "latent time time"]
 
 
 @jax.custom_jvp

@@ -15,8 +15,8 @@ from jaxneuro.numerics.gaussian_process.kernel import WHITE, state_change
 from jaxneuro.numerics.linear import inverse_and_log_determinant
 from jaxneuro.numerics.sampling import draw
 
-Latents = Float[Array, "trial time latent"]
-Square = Float[Array, "state state"]
+type Latents = Float[Array, "trial time latent"]
+type Square = Float[Array, "state state"]
 _SMOOTH = math.sqrt(1 - WHITE)
 _STORED_ENTRIES = 2**24  # Covariance entries to keep for a backward pass, before recomputing.
 

@@ -16,8 +16,8 @@ from jaxneuro.numerics.regression.geometry import Geometry
 from jaxneuro.numerics.regression.objective import Regression
 from jaxneuro.numerics.regression.sparsity import Sparsity
 
-Vector = Float[Array, " coefficient"]
-Square = Float[Array, "coefficient coefficient"]
+type Vector = Float[Array, " coefficient"]
+type Square = Float[Array, "coefficient coefficient"]
 
 
 class Direction(NamedTuple):

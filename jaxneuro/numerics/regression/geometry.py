@@ -19,7 +19,7 @@ from jaxneuro.numerics.linear import sum_of_outer_products
 from jaxneuro.numerics.regression.design import Chunk
 from jaxneuro.numerics.regression.objective import Regression
 
-Matrix = Float[Array, "feature feature"]
+type Matrix = Float[Array, "feature feature"]
 _NOISE = 20  # Features that differ by fewer than this many roundings are the same feature.
 
 

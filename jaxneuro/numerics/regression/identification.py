@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxneuro.numerics.densities import positive
 
-Square = Float[Array, "coefficient coefficient"]
+type Square = Float[Array, "coefficient coefficient"]
 _ROUNDINGS = 20  # Features that differ by fewer roundings than this are the same feature.
 
 

@@ -13,7 +13,7 @@ from jaxneuro.numerics.regression.design import Chunk, Design
 from jaxneuro.numerics.regression.families import Family, dispersion_log_prior
 from jaxneuro.numerics.regression.sparsity import Sparsity
 
-Coefficients = Float[Array, "neuron coefficient"]
+type Coefficients = Float[Array, "neuron coefficient"]
 
 # A neuron that never fired has no optimum. It stays at a tenth of a spike in the time observed.
 _SILENT_SPIKES = 0.1

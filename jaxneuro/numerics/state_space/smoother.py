@@ -18,8 +18,8 @@ from jaxneuro.numerics.state_space import blocks, stacks
 from jaxneuro.numerics.state_space.blocks import Gaussian, Site
 from jaxneuro.numerics.state_space.stacks import Matrices, Vectors, applied, product, transposed
 
-Series = Float[Array, "latent time trial"]
-Triangles = Float[Array, "triangle time trial"]
+type Series = Float[Array, "latent time trial"]
+type Triangles = Float[Array, "triangle time trial"]
 
 
 class Chain(NamedTuple):

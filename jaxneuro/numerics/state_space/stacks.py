@@ -12,8 +12,8 @@ from jaxtyping import Array, Float
 
 from jaxneuro.numerics.tracing import full_precision
 
-Matrices = Float[Array, "latent latent lane"]
-Vectors = Float[Array, "latent lane"]
+type Matrices = Float[Array, "latent latent lane"]
+type Vectors = Float[Array, "latent lane"]
 
 
 def identity_like(matrices: Matrices) -> Float[Array, "latent latent 1"]:

@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxneuro.numerics.linear import symmetric
 
-Square = Float[Array, "latent latent"]
+type Square = Float[Array, "latent latent"]
 _DOUBLINGS = 26  # Reaches any decay that float32 can tell from none.
 
 
