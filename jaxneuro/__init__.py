@@ -34,7 +34,7 @@ from jaxneuro.models.gamma_poisson import GammaPoisson, GammaPoissonParams
 from jaxneuro.models.glm.model import GLM
 from jaxneuro.models.glm.params import GLMParams
 from jaxneuro.models.glm.posterior import GLMPosterior
-from jaxneuro.models.glm.priors import GroupLasso, Lasso, Ridge, Smooth
+from jaxneuro.models.glm.priors import GroupLasso, Lasso, Ridge, Smooth, WeakRidge
 from jaxneuro.models.glm.simulation import RunawayError
 from jaxneuro.models.gpfa.model import GPFA
 from jaxneuro.models.gpfa.params import GPFAParams
@@ -45,7 +45,7 @@ from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.models.protocol import Info, Model, Params, State
 from jaxneuro.models.states.hmm import HMMParams, PoissonHMM
 from jaxneuro.models.states.mixture import MixtureParams, PoissonMixture
-from jaxneuro.storage.files import load, save, saved_unit_ids
+from jaxneuro.storage.files import load, save, saved_design, saved_unit_ids
 
 __all__ = [
     "GLM",
@@ -95,6 +95,7 @@ __all__ = [
     "TimeRescaling",
     "Trials",
     "Tuning",
+    "WeakRidge",
     "best",
     "bits_per_spike",
     "co_smoothing",
@@ -113,6 +114,7 @@ __all__ = [
     "read_spikes",
     "resample",
     "save",
+    "saved_design",
     "saved_unit_ids",
     "shard",
     "spike_triggered_average",

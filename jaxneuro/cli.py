@@ -13,6 +13,7 @@ import numpy as np
 
 import jaxneuro as jn
 from jaxneuro.data.checks import checked_bin_width, listed
+from jaxneuro.data.quality import MAX_UNITS
 from jaxneuro.data.readers import read_either
 from jaxneuro.evaluation.candidates import CANDIDATES, choose_candidates
 
@@ -76,12 +77,12 @@ def _compare(arguments: argparse.Namespace) -> int:
     _prepare_folder(arguments.out)
     print(f"{source}: {_describe(data)}", flush=True)
 
-    comparison = jn.compare(data, models)
+    comparison = jn.compare(
+        data, models, stratify=arguments.stratify, group=arguments.keep_together
+    )
     print(comparison, flush=True)
+    comparison.write(arguments.out, f"{source}, {1000 * data.bin_width:g} ms bins")
     scores, figure = arguments.out / "scores.csv", arguments.out / "comparison.png"
-    comparison.write_csv(scores)
-    comparison.save_fits(arguments.out / "fits")
-    comparison.figure(f"{source}, {1000 * data.bin_width:g} ms bins").savefig(figure)
     print(f"\nWrote {scores}, {figure} and the fits in {arguments.out / 'fits'}")
 
     if comparison.rows[-1].status == "interrupted":
@@ -102,7 +103,7 @@ def _read(file: Path, bin_width: float | None, options: dict[str, Any]) -> jn.Tr
             raise ValueError(f"{file} holds binned counts, to which --table does not apply.")
         return found
     data = found.bin(bin_width or DEFAULT_BIN_WIDTH, table=table)
-    if len(suspects := found.summary().suspects):
+    if found.num_units <= MAX_UNITS and len(suspects := found.summary().suspects):
         _report(
             "warning",
             f"Units {listed(suspects, 40)} fire within 0.5 ms of another at ten or more times "
@@ -155,6 +156,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--bin-width", type=_seconds, metavar="SECONDS", help="for spike times, 0.02 by default")
     add("--out", type=Path, default="results", metavar="DIR", help="default: %(default)s")
     add("--models", nargs="+", metavar="NAME", help=f"of {', '.join(CANDIDATES)} (default: all)")
+    add("--stratify", nargs="+", metavar="COLUMN", help="share out each value of a trial column")
+    add("--keep-together", nargs="+", metavar="COLUMN", help="split by a trial column's values")
     for name, settings in _FILE_OPTIONS.items():
         add(_flag(name), **settings)
     return parser

@@ -8,7 +8,7 @@ import numpy as np
 from jaxneuro.data.checks import checked_bin_width, refuse_entries, warn
 from jaxneuro.data.labels import Labels, as_column, as_table
 from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like, stack_trials
-from jaxneuro.data.trials import ExposurePattern, Trials
+from jaxneuro.data.trials import ExposurePattern, Trials, noting_overlap
 from jaxneuro.numerics.tracing import array_module, as_float, is_traced, to_device
 
 _LONG_TRIAL = 10
@@ -81,6 +81,7 @@ def trials(
         ),
         exposure_pattern=_exposure_pattern(exposure, mask, lengths),
     )
+    data = noting_overlap(data)
     return data if inputs is None else data.with_inputs(inputs)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxneuro.data.checks import check_size
+from jaxneuro.data.checks import MAX_SIDE, check_size
 from jaxneuro.numerics.tracing import array_module, as_float
 
 
@@ -24,7 +24,7 @@ class Basis(ABC):
     bounds: tuple[float, float]
 
     def __post_init__(self) -> None:
-        check_size("num_functions", self.num_functions, at_least=2)
+        check_size("num_functions", self.num_functions, at_least=2, at_most=MAX_SIDE)
         bounds = np.asarray(self.bounds, float)
         if bounds.shape != (2,) or not np.isfinite(bounds).all() or bounds[0] >= bounds[1]:
             raise ValueError(
@@ -34,11 +34,18 @@ class Basis(ABC):
 
     def __call__(self, values: Any) -> Float[Any, "*shape function"]:
         """Each function at each value: NumPy for concrete values, JAX for traced ones."""
+        return self.at_fractions(self.fractions(values))
+
+    def fractions(self, values: Any) -> Float[Any, "*shape"]:
+        """0 at `low` and 1 at `high`. Concrete values keep float64, which far bounds need."""
         xp = array_module(values)
         values = np.asarray(values, float) if xp is np else as_float(xp.asarray(values))
-        low, high = self.bounds
-        functions = self._at((values.reshape(-1, 1) - low) / (high - low), xp)
-        return functions.reshape(*values.shape, self.num_functions)
+        return (values - self.bounds[0]) / (self.bounds[1] - self.bounds[0])
+
+    def at_fractions(self, fractions: Any) -> Float[Any, "*shape function"]:
+        xp = array_module(fractions)
+        functions = self._at(xp.asarray(fractions).reshape(-1, 1), xp)
+        return functions.reshape(*fractions.shape, self.num_functions)
 
     @abstractmethod
     def _at(self, fraction: Any, xp: Any) -> Any:
@@ -111,6 +118,9 @@ class Cyclic(Basis):
         object.__setattr__(self, "period", float(self.period))
         object.__setattr__(self, "bounds", (0.0, self.period))
         super().__post_init__()
+
+    def fractions(self, values: Any) -> Float[Any, "*shape"]:
+        return super().fractions(values) % 1
 
     def _at(self, fraction: Any, xp: Any) -> Any:
         def bump(distance: Any) -> Any:

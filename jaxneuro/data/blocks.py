@@ -7,18 +7,16 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxneuro.data.intervals import overlap, union
+from jaxneuro.data.overlap import TICKS_PER_BIN
 from jaxneuro.data.trials import Trials
-from jaxneuro.numerics.tracing import array_module, is_traced, to_device
-
-_SLACK = 0.01  # In bins. Neighbouring trials overlap by a hair where their times were rounded.
+from jaxneuro.numerics.tracing import array_module, is_traced, on_host, to_device, to_host
 
 
 def known_lengths(data: Trials) -> Int[np.ndarray, " trial"]:
     """Each trial's length, or the most that it can be where lengths are traced."""
     if data.ragged_lengths is None or is_traced(data.ragged_lengths):
         return np.full(data.num_trials, data.num_bins)
-    return np.asarray(data.ragged_lengths, np.int64)
+    return to_host(data.ragged_lengths).astype(np.int64)
 
 
 def cut_into_blocks(data: Trials, num_blocks: Int[np.ndarray, " trial"]) -> Trials:
@@ -38,9 +36,10 @@ def cut_into_blocks(data: Trials, num_blocks: Int[np.ndarray, " trial"]) -> Tria
 
 def take_padded(data: Trials, rows: Int[np.ndarray, " kept"], num_trials: int) -> Trials:
     """These trials, then as many trials of length 0 as make up `num_trials`."""
-    spare = (0, num_trials - len(rows))
-    sources, lengths = np.pad(rows, spare, "edge"), np.pad(known_lengths(data)[rows], spare)
-    return _stretches(data, sources, np.zeros_like(sources), lengths, data.num_bins)
+    xp, spare = array_module(rows), (0, num_trials - len(rows))
+    sources = xp.pad(rows, spare, "edge")
+    lengths = xp.pad(xp.asarray(known_lengths(data))[rows], spare)
+    return _stretches(data, sources, np.zeros(num_trials, int), lengths, data.num_bins)
 
 
 def _stretches(
@@ -51,22 +50,24 @@ def _stretches(
     num_bins: int,
 ) -> Trials:
     """Ragged trials, each of them `lengths` bins of trial `sources` from bin `starts`."""
-    xp = array_module(data)
+    xp = array_module(data, sources)
     if data.ragged_lengths is not None:
-        lengths = xp.clip(xp.asarray(data.ragged_lengths)[sources] - starts, 0, lengths)
+        lengths = xp.clip(xp.asarray(on_host(data.ragged_lengths))[sources] - starts, 0, lengths)
     bins = np.minimum(starts[:, None] + np.arange(num_bins), data.num_bins - 1)
     in_trial = np.arange(num_bins)[None] < lengths[:, None]
 
     def gather(values: Any, padding: float | bool) -> Any:
         if np.ndim(values) != 3:
             return values
-        taken = xp.asarray(values)[sources[:, None], bins]
+        taken = xp.asarray(on_host(values))[sources[:, None], bins]
         if xp is not np:
             return xp.where(in_trial[..., None], taken, padding)
         taken[~in_trial] = padding
         return jax.device_put(taken)
 
-    labels = data.labels
+    labels, ticks = None if is_traced(sources) else data.labels, data.overlap_starts
+    if ticks is not None:
+        ticks = to_device(xp.asarray(on_host(ticks))[sources] + TICKS_PER_BIN * starts, np.int32)
     if labels is not None:
         labels = labels.take_trials(sources)
         labels = replace(labels, start_times=labels.start_times + starts * data.bin_width)
@@ -77,38 +78,14 @@ def _stretches(
         mask=gather(data.mask, False),
         ragged_lengths=to_device(lengths, np.int32),
         partial_exposure=gather(data.partial_exposure, 1),
+        overlap_starts=ticks,
         labels=labels,
     )
 
 
 def keep_entries(data: Trials, kept: Bool[np.ndarray, "#trial time 1"]) -> Trials:
     """The same trials, with all other bins missing."""
-    xp = array_module(data, observed := data.observed)
-    mask = xp.asarray(observed) & kept
-    counts = to_device(xp.where(mask, data.counts, 0), data.counts.dtype)
+    xp = array_module(data, kept, observed := data.observed)
+    mask = xp.asarray(on_host(observed)) & kept
+    counts = to_device(xp.where(mask, on_host(data.counts), 0), data.counts.dtype)
     return replace(data, counts=counts, mask=to_device(mask, bool))
-
-
-def repeated_bins(data: Trials) -> Bool[np.ndarray, "trial time"]:
-    """The bins that lie in a trial that began earlier, as far as the labels tell."""
-    if data.labels is None or not data.labels.on_one_clock or is_traced(data.ragged_lengths):
-        return np.zeros(data.shape[:2], bool)
-    order, lengths = np.argsort(data.labels.start_times, kind="stable"), known_lengths(data)
-    starts = data.labels.start_times[order]
-    stops = np.where(lengths[order] > 0, starts + data.bin_width * lengths[order], -np.inf)
-    excess = np.zeros(len(data))
-    excess[order[1:]] = (np.maximum.accumulate(stops)[:-1] - starts[1:]) / data.bin_width
-    return np.arange(data.num_bins) < np.minimum(excess - _SLACK, lengths)[:, None]
-
-
-def shared_bins(
-    data: Trials, chosen: Bool[np.ndarray, " trial"]
-) -> Bool[np.ndarray, "trial time"] | None:
-    """The bins of other trials that overlap a chosen one in time. None if no two trials do."""
-    if data.labels is None or not repeated_bins(data).any():
-        return None
-    starts, lengths, width = data.labels.start_times, known_lengths(data), data.bin_width
-    covered = union(np.column_stack([starts, starts + width * lengths])[chosen])
-    edges = starts[:, None] + width * np.arange(data.num_bins + 1)
-    shared = overlap(covered, edges) > _SLACK * width
-    return shared & (np.arange(data.num_bins) < (lengths * ~chosen)[:, None])

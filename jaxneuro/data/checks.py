@@ -2,18 +2,24 @@
 
 import functools
 import importlib
-import inspect
 import math
 import numbers
+import os
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, cast
 
+import equinox
 import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxneuro.numerics.tracing import is_traced
 
+MAX_ENTRIES = 2**31  # 8.6 GB in float32.
+MAX_SIDE = 20_000  # Of a square matrix: states, features, lags or pairs of units.
+MAX_STEPS = 10**7  # A fit's trace holds a number for each.
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], *equinox.__path__))
 ENTRY_AXES = ("trial", "bin", "neuron")
 
 
@@ -37,10 +43,7 @@ def refuse_entries(
 
 def warn(message: str) -> None:
     """Warn at the line of the user's code that called into the library."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("jaxneuro."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, skip_file_prefixes=_LIBRARIES)
 
 
 def listed(values: Any, limit: int = 10) -> str:
@@ -48,9 +51,20 @@ def listed(values: Any, limit: int = 10) -> str:
     return ", ".join(map(str, values[:limit])) + (", ..." if len(values) > limit else "")
 
 
-def check_size(name: str, size: Any, at_least: int = 1) -> None:
+def check_size(name: str, size: Any, at_least: int = 1, at_most: int = 10**6) -> None:
     if not isinstance(size, numbers.Integral) or size < at_least:
         raise ValueError(f"{name} must be a whole number of at least {at_least}, but is {size!r}.")
+    if int(size) > at_most:
+        raise ValueError(f"{name} is {int(size):,}, above the limit of {at_most:,}.")
+
+
+def check_entries(what: str, shape: tuple[int, ...], mend: str) -> None:
+    """Refuse an array before the attempt to make it ends in a bare memory error."""
+    if math.prod(shape) > MAX_ENTRIES:
+        raise ValueError(
+            f"{what} would hold {' × '.join(f'{size:,}' for size in shape)} numbers, above the "
+            f"limit of {MAX_ENTRIES:,}. {mend}"
+        )
 
 
 def check_at_least(name: str, values: Any, lowest: float, *, strictly: bool = False) -> None:

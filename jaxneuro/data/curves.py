@@ -13,6 +13,8 @@ from jaxneuro.numerics.densities import safe_sqrt
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import as_float, as_float_or_none
 
+_BOUNDLESS = 20.0  # An error in the log of a rate that allows any rate.
+
 
 class Curve(eqx.Module):
     """A filter or tuning curve for every neuron. A covariate with one channel has no channel axis.
@@ -75,6 +77,12 @@ def _read_out(
         return Curve(points, link(linear))
     error = safe_sqrt(variance(contrasts.reshape(-1, *contrasts.shape[-2:]))).reshape(linear.shape)
     values, standard_error = jax.jvp(link, (linear,), (error,))
+    # A rate near zero has no slope, which must not make a boundless error look small.
+    half_width = (link(linear + error) - link(linear - error)) / 2
+    standard_error = jnp.where(error > 1, jnp.maximum(standard_error, half_width), standard_error)
+    if link is not jnp.asarray:
+        error = jnp.where(error > _BOUNDLESS, jnp.inf, error)
+    standard_error = jnp.where(jnp.isinf(error), jnp.inf, standard_error)
     reach = num_errors * error
     return Curve(points, values, standard_error, link(linear - reach), link(linear + reach))
 

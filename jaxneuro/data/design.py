@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxneuro.data.checks import listed, warn
+from jaxneuro.data.checks import check_entries, listed, warn
 from jaxneuro.data.curves import Curve, curve_of, params_of
 from jaxneuro.data.groups import Group, build_inputs, learn_group
+from jaxneuro.data.padding import as_array
 from jaxneuro.data.terms import Covariate, Sampled, Term, Tuning
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.tracing import as_float, full_precision, is_traced
@@ -46,7 +47,7 @@ class Design(eqx.Module):
         samples = []
         for name, part in zip(self.names, self.parts, strict=True):
             with _naming(name):
-                samples.append(part.term.sampled(covariates[name], data))
+                samples.append(part.term.sampled(covariates[name], data, part.origin)[0])
                 part.check(samples[-1], data.bin_width)
         return build_inputs(self.parts, samples, data.in_trial)
 
@@ -96,9 +97,11 @@ class Design(eqx.Module):
         params, link = params_of(fitted), link or getattr(fitted, "rate", jnp.exp)
         if history_means is None:
             history_means = getattr(fitted, "history_means", None)
-        contrasts = self._contrasts(name, part.departure_at(as_float(points)), params)
+        points = as_array("points", points)
+        contrasts = self._contrasts(name, part.departure_at(points), params)
         contrasts += self._average_inputs(params, history_means).T[None, None]
-        return curve_of(points, contrasts, fitted, covariance, link, num_errors)
+        curve = curve_of(points, contrasts, fitted, covariance, link, num_errors)
+        return replace(curve, points=points)  # JAX's precision may not tell them apart.
 
     def _average_inputs(
         self, params: Any, history_means: Any
@@ -161,16 +164,23 @@ def design(
         used &= jnp.asarray(training, bool)
     if not is_traced(used) and not used.any():
         raise ValueError("No training bin is observed, so there is nothing to fix a design on.")
-    parts, samples = [], []
+    parts, samples, num_columns = [], [], 0
     for name, given in features.items():
         term = given if isinstance(given, Term) else Covariate(given)
         with _naming(name):
-            samples.append(term.sampled(term.values, data))
+            sampled, origin = term.sampled(term.values, data)
             recipe = replace(term, values=None)
-            parts.append(learn_group(recipe, samples[-1], used, data.bin_width, standardize))
-        _warn_if_empty(name, samples[-1])
+            num_columns += sampled[0].shape[-1] * recipe.num_columns(data.bin_width)
+            mend = "Use a basis, fewer lags or wider bins."
+            check_entries("The features", (used.size, num_columns), mend)
+            part = learn_group(recipe, sampled, used, data.bin_width, standardize)
+        parts.append(replace(part, origin=origin))
+        samples.append(sampled)
+        if not origin:
+            _warn_if_empty(name, sampled)
     inputs = build_inputs(tuple(parts), samples, data.in_trial)
-    return Design(tuple(features), tuple(parts)), replace(data, inputs=inputs)
+    data = replace(data, inputs=inputs, input_origin=(), standardized_inputs=standardize)
+    return Design(tuple(features), tuple(parts)), data
 
 
 def _warn_if_empty(name: str, sampled: Sampled) -> None:

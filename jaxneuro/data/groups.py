@@ -1,11 +1,14 @@
 """One group's columns of a design matrix, and what they learn from the training bins."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxneuro.data.inputs import Origin
 from jaxneuro.data.terms import Sampled, Term
 from jaxneuro.numerics.filtering import filtered
 from jaxneuro.numerics.moments import weighted_mean
@@ -26,14 +29,16 @@ class Group(eqx.Module):
     mean: Float[Array, "channel column"]
     offset: Float[Array, "channel column"]
     scale: Float[Array, "channel 1"]
+    origin: Origin = eqx.field(static=True, default=())
 
     @property
     def average_input(self) -> Float[Array, "channel column"]:
         return (self.mean - self.offset) / self.scale
 
-    def departure_at(self, points: Float[Array, " point"]) -> Float[Array, "point channel column"]:
+    def departure_at(self, points: Float[Any, " point"]) -> Float[Array, "point channel column"]:
         """How far the inputs are from their training mean while the covariate stays at a point."""
-        signal = as_float(self.term.signal(points[None, :, None]))[0]
+        values = self.term.located(points)[None, :, None] - np.array(self.origin or 0, ndmin=3)
+        signal = as_float(self.term.signal(values))[0]
         return (_steady(self.term, self.bin_width, signal) - self.mean[None]) / self.scale[None]
 
     def check(self, sampled: Sampled, bin_width: float) -> None:

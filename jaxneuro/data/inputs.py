@@ -7,7 +7,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxneuro.data.checks import refuse_entries
 from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like
-from jaxneuro.numerics.tracing import array_module, as_float, is_traced
+from jaxneuro.numerics.tracing import array_module, as_float, float_dtype, is_traced
+
+type Origin = tuple[float, ...]
+"""What was subtracted from each column of inputs, in float64. Empty if nothing was."""
+
+_MOST_ROUNDING = 1e-5  # Of a column's range.
+_SCREENED_BINS = 256
 
 
 def aligned_inputs(
@@ -15,10 +21,12 @@ def aligned_inputs(
     shape: tuple[int, ...],
     lengths: Int[Array, " trial"],
     mask: Bool[Array, "*trial_time neuron"] | None,
-) -> Float[Array, "trial time feature"] | None:
-    """Checked inputs, with zeros at padding and in place of NaN at wholly missing bins."""
-    if inputs is None:
-        return None
+    origin: Origin | None = None,
+) -> tuple[Float[Array, "trial time feature"], Origin]:
+    """Checked inputs, less their origin, which by default is chosen here.
+
+    Padding becomes 0. NaN at a wholly missing bin becomes the column's mean.
+    """
     num_trials, num_bins, _ = shape
     if is_list_of_trials(inputs):
         inputs = stack_like("inputs", inputs, lengths, num_bins)
@@ -26,20 +34,55 @@ def aligned_inputs(
 
     xp = array_module(inputs, lengths, mask)
     in_trial = xp.arange(num_bins)[None, :, None] < xp.asarray(lengths)[:, None, None]
+    if origin is None:
+        origin = () if is_traced(inputs, lengths) else _origin_of(inputs, np.asarray(lengths))
+    if origin:
+        if len(origin) != inputs.shape[-1]:
+            raise ValueError(
+                f"Got {inputs.shape[-1]} channels. Give {len(origin)}, as in training."
+            )
+        inputs = inputs - np.array(origin)[None, None]
     if (
         xp is np
         and in_trial.all()
         and np.isfinite([inputs.min(initial=0), inputs.max(initial=0)]).all()
     ):
-        return as_float(inputs)
-    finite = xp.isfinite(inputs)
-    seen = in_trial
-    if mask is not None and mask.ndim == 3:
+        return as_float(inputs), origin
+    finite, seen = xp.isfinite(inputs), in_trial
+    if has_gaps := mask is not None and mask.ndim == 3:
         seen = seen & xp.asarray(mask).any(-1, keepdims=True)
     if not is_traced(inputs, seen):
         mend = "Fill it in, or mark that bin as missing with observed=."
         refuse_entries("inputs", inputs, seen & ~finite, mend, ("trial", "bin", "feature"))
-    return as_float(xp.where(seen | (in_trial & finite), inputs, 0))
+    given = seen | (in_trial & finite)
+    inputs = xp.where(given, inputs, 0)
+    if has_gaps:
+        sums, counts = (each.sum((0, 1), dtype=float, keepdims=True) for each in (inputs, given))
+        inputs = xp.where(in_trial & ~given, sums / xp.maximum(counts, 1), inputs)
+    return as_float(inputs), origin
+
+
+def _origin_of(inputs: np.ndarray, lengths: np.ndarray) -> Origin:
+    """The middle of each column that lies too far from zero for JAX's precision, or else 0."""
+    in_trial = np.arange(inputs.shape[1]) < lengths[:, None]
+    eps = np.finfo(float_dtype()).eps
+    own_eps = np.finfo(inputs.dtype).eps if inputs.dtype.kind == "f" else 0
+
+    def middles_and_ranges(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.where(np.isfinite(rows), rows.astype(float), np.nan)
+        low, high = (each.reduce(rows, initial=np.nan) for each in (np.fmin, np.fmax))
+        return (low + high) / 2, high - low
+
+    # A few bins clear most columns, which spares a pass over all of them.
+    bins = np.flatnonzero(in_trial)[:: in_trial.size // _SCREENED_BINS + 1]
+    middles, ranges = middles_and_ranges(inputs[np.divmod(bins, inputs.shape[1])])
+    suspects = np.flatnonzero(~(eps * abs(middles) <= _MOST_ROUNDING * ranges))
+    middles, ranges = middles_and_ranges(inputs[..., suspects][in_trial])
+    # A constant has no range of its own, but may be one value of an input that has.
+    ranges = np.where(ranges <= 4 * own_eps * abs(middles), 1e3, ranges)
+    origin = np.zeros(inputs.shape[-1])
+    origin[suspects] = np.where(eps * abs(middles) > _MOST_ROUNDING * ranges, middles, 0)
+    return tuple(origin.tolist()) if origin.any() else ()
 
 
 def _with_three_axes(inputs: Any, num_trials: int, num_bins: int) -> Any:

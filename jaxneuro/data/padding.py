@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxneuro.numerics.tracing import array_module, is_traced
+from jaxneuro.numerics.tracing import array_module, is_traced, to_host
 
 
 def as_array(name: str, values: Any, masked_as: float = np.nan) -> Any:
@@ -14,7 +14,7 @@ def as_array(name: str, values: Any, masked_as: float = np.nan) -> Any:
     if np.ma.isMaskedArray(values):
         values = np.where(np.ma.getmaskarray(values), masked_as, values.data)
     try:
-        array = np.asarray(values)
+        array = to_host(values)
         return array if array.dtype.kind in "biuf" else array.astype(float, casting="same_kind")
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array of real numbers: {error}") from None

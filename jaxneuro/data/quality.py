@@ -10,6 +10,7 @@ from jaxneuro.data.intervals import Intervals, Times, contains, overlap
 REFRACTORY_SECONDS = 0.0015
 COINCIDENT_SECONDS = 0.0005
 SUSPECT_RATIO, _FALSE_ALARMS = 10, 1e-3
+MAX_UNITS = 10_000  # Every pair is compared.
 _FLANK = (0.0055, 0.0095)
 _NUM_PARTS = 10
 _MOST_PAIRS = 3e7

@@ -19,7 +19,7 @@ from jaxneuro.data.intervals import (
     union,
 )
 from jaxneuro.data.labels import Table
-from jaxneuro.data.quality import Summary, summary_of
+from jaxneuro.data.quality import MAX_UNITS, Summary, summary_of
 from jaxneuro.data.trials import Trials
 from jaxneuro.data.windows import Windows, trial_windows
 
@@ -134,6 +134,11 @@ class Spikes:
         Poisson noise. `refractory_violations` is the share of intervals under 1.5 ms.
         `coincidence` is how many times chance the unit fires within 0.5 ms of its `partner`.
         """
+        if self.num_units > MAX_UNITS:
+            raise ValueError(
+                f"summary compares every pair of units, and {self.num_units:,} is above its limit "
+                f"of {MAX_UNITS:,}. Summarise one probe at a time."
+            )
         stated, error = self._stated_intervals(), self._error()
         recorded = self._recorded(stated, self._span(stated, None, None, 1e-3, error))
         return summary_of(self.unit_ids, self.times, recorded)

@@ -14,8 +14,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxneuro.data.bases import Basis
+from jaxneuro.data.checks import MAX_SIDE
 from jaxneuro.data.events import event_counts
-from jaxneuro.data.inputs import aligned_inputs
+from jaxneuro.data.inputs import Origin, aligned_inputs
 from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.tracing import array_module
@@ -39,19 +40,27 @@ class Term(ABC):
     @abstractmethod
     def kernels(self, bin_width: float) -> Kernels: ...
 
-    def sampled(self, values: Any, data: Trials) -> Sampled:
+    def sampled(
+        self, values: Any, data: Trials, origin: Origin | None = None
+    ) -> tuple[Sampled, Origin]:
+        """The values less their origin, which by default is chosen from them."""
         if is_list_of_trials(values):
             values = stack_like("values", values, data.lengths, data.num_bins)
-        values = as_array("values", values)
-        finite = array_module(values).isfinite(values)
-        values, known = (
-            jnp.asarray(aligned_inputs(array, data.shape, data.lengths, data.mask))
-            for array in (values, finite)
-        )
+        values, layout = as_array("values", values), (data.shape, data.lengths, data.mask)
+        known, _ = aligned_inputs(array_module(values).isfinite(values), *layout, origin=())
+        values, origin = aligned_inputs(self.located(values), *layout, origin)
         # A traced NaN at an observed bin could not be refused, and must not be filled in silently.
-        return values, (known > 0) | ~jnp.isfinite(values)
+        return (values, (known > 0) | ~jnp.isfinite(values)), origin
 
-    def signal(self, values: Float[Array, "trial time channel"]) -> Array:
+    def num_columns(self, bin_width: float) -> int:
+        """For each channel."""
+        return self.signal(np.zeros((1, 1, 1))).size * self.kernels(bin_width)[1].shape[1]
+
+    def located(self, values: Any) -> Any:
+        """What to do to the values while they still have their own precision."""
+        return values
+
+    def signal(self, values: Float[Any, "trial time channel"]) -> Array:
         """What the kernels filter, as `(trial, time, channel, function)`."""
         return values[..., None]
 
@@ -86,8 +95,16 @@ class Tuning(Term):
     def kernels(self, bin_width: float) -> Kernels:
         return _single_lag(self.lag, bin_width)
 
-    def signal(self, values: Float[Array, "trial time channel"]) -> Array:
-        return self.basis(values)
+    def sampled(
+        self, values: Any, data: Trials, origin: Origin | None = None
+    ) -> tuple[Sampled, Origin]:
+        return super().sampled(values, data, ())  # The basis's bounds are the origin.
+
+    def located(self, values: Any) -> Any:
+        return self.basis.fractions(values)
+
+    def signal(self, values: Float[Any, "trial time channel"]) -> Array:
+        return self.basis.at_fractions(values)
 
 
 @dataclass(frozen=True)
@@ -108,16 +125,10 @@ class Filter(Term):
         object.__setattr__(self, "lags", tuple(map(float, self.lags)))
 
     def kernels(self, bin_width: float) -> Kernels:
-        low, high = self.lags.bounds if isinstance(self.lags, Basis) else self.lags
-        first, last = math.ceil(low / bin_width - ON_GRID), math.floor(high / bin_width + ON_GRID)
-        lags = np.arange(first, last + 1)
-        if lags.size == 0:
-            raise ValueError(
-                f"No multiple of the bin width, {bin_width:g} s, lies from {low:g} to {high:g} s. "
-                "Give a wider span of lags, the smaller first."
-            )
+        bounds = self.lags.bounds if isinstance(self.lags, Basis) else self.lags
+        lags = lags_within(bounds, bin_width)
         if not isinstance(self.lags, Basis):
-            return lags, np.eye(lags.size)
+            return lags, np.eye(lags.size, dtype=np.float32)
         kernels = self.lags(lags * bin_width)
         if np.linalg.matrix_rank(kernels) < self.lags.num_functions:
             raise ValueError(
@@ -137,14 +148,33 @@ class Events(Filter):
 
     per_bin: bool = False
 
-    def sampled(self, values: Any, data: Trials) -> Sampled:
+    def sampled(
+        self, values: Any, data: Trials, origin: Origin | None = None
+    ) -> tuple[Sampled, Origin]:
         first = values[0] if is_list_of_trials(values) else values
         if not (self.per_bin or as_array("values", first).dtype == bool):
             values = event_counts(values, data)[..., None]
-        return super().sampled(values, data)
+        return super().sampled(values, data, ())
 
     def stand_in(self, training_mean: Array) -> Array:
         return jnp.zeros_like(training_mean)
+
+
+def lags_within(bounds: tuple[float, float], bin_width: float) -> Int[np.ndarray, " lag"]:
+    """The whole numbers of bins from one bound to the other, in seconds. Both ends count."""
+    low, high = bounds
+    first, last = math.ceil(low / bin_width - ON_GRID), math.floor(high / bin_width + ON_GRID)
+    if last < first:
+        raise ValueError(
+            f"No multiple of the bin width, {bin_width:g} s, lies from {low:g} to {high:g} s. "
+            "Give a wider span of lags, the smaller first."
+        )
+    if last - first >= MAX_SIDE:
+        raise ValueError(
+            f"From {low:g} to {high:g} s there are {last - first + 1:,} lags of {bin_width:g} s, "
+            f"above the limit of {MAX_SIDE:,}. Give lags in seconds, or use wider bins."
+        )
+    return np.arange(first, last + 1)
 
 
 def _single_lag(lag: float, bin_width: float) -> Kernels:

@@ -9,12 +9,20 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from jaxneuro.data.checks import positions_of
-from jaxneuro.data.inputs import aligned_inputs
+from jaxneuro.data.inputs import Origin, aligned_inputs
 from jaxneuro.data.labels import Labels, Table
-from jaxneuro.numerics.tracing import array_module, as_float, is_traced, to_device
+from jaxneuro.data.overlap import starts_if_overlapping
+from jaxneuro.numerics.tracing import (
+    array_module,
+    as_float,
+    is_divided,
+    is_traced,
+    to_device,
+    to_host,
+)
 
-_LEAVES = ("counts", "inputs", "mask", "ragged_lengths", "partial_exposure")
-_STATIC = ("bin_width", "real_valued", "exposure_pattern")
+_LEAVES = ("counts", "inputs", "mask", "ragged_lengths", "partial_exposure", "overlap_starts")
+_STATIC = ("bin_width", "real_valued", "exposure_pattern", "input_origin", "standardized_inputs")
 
 type ExposurePattern = Literal["steady", "ends", "any"]
 
@@ -31,6 +39,9 @@ class Trials:
     and `exposure`. Each is None when it has nothing to say, so complete data pays nothing for it.
     `exposure_pattern` is "steady" if each neuron's exposure never changes, and "ends" if only the
     last bins of long trials are partial.
+    `overlap_starts` places the trials in time if any of them overlap, for splits under `jit`.
+    A column of `inputs` that float32 could not resolve, such as Unix times, is held as its
+    difference from `input_origin`. `standardized_inputs` says that a design chose their scales.
     Labels are no part of the pytree: after a JAX transformation they read as None.
     """
 
@@ -43,6 +54,9 @@ class Trials:
     real_valued: bool
     labels: Labels | None = None
     exposure_pattern: ExposurePattern = "any"
+    overlap_starts: Int[Array, " trial"] | None = None
+    input_origin: Origin = ()
+    standardized_inputs: bool = False
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
@@ -151,15 +165,17 @@ class Trials:
         if rows.size == 0:
             raise ValueError("The index selects no trials.")
         per_entry = self.mask is not None and self.mask.ndim == 3
-        return replace(
+        taken = replace(
             self,
             counts=_take(self.counts, rows, 0),
             inputs=_take(self.inputs, rows, 0),
             mask=_take(self.mask, rows, 0) if per_entry else self.mask,
             ragged_lengths=_take(self.ragged_lengths, rows, 0),
             partial_exposure=_take(self.partial_exposure, rows, 0),
+            overlap_starts=_take(self.overlap_starts, rows, 0),
             labels=None if traced or self.labels is None else self.labels.take_trials(rows),
         )
+        return taken if traced or len(np.unique(rows)) == len(rows) else noting_overlap(taken)
 
     def select_units(self, units: Any) -> "Trials":
         """Keep these columns, given as positions, a slice or a boolean mask."""
@@ -177,7 +193,7 @@ class Trials:
 
     def hide_units(self, hidden: Bool[ArrayLike, " neuron"]) -> "Trials":
         """Mark whole neurons as missing and erase their counts. Every column keeps its place."""
-        xp = array_module(self.counts, self.mask, hidden)
+        xp = jnp if is_divided(self.counts) else array_module(self.counts, self.mask, hidden)
         visible = ~xp.asarray(hidden, bool)
         mask = visible
         if self.mask is not None:
@@ -187,7 +203,18 @@ class Trials:
 
     def with_inputs(self, inputs: Any) -> "Trials":
         """Replace the inputs: `(trial, time, feature)`, `(time, feature)`, or a list by trial."""
-        return replace(self, inputs=aligned_inputs(inputs, self.shape, self.lengths, self.mask))
+        origin: Origin = ()
+        if inputs is not None:
+            inputs, origin = aligned_inputs(inputs, self.shape, self.lengths, self.mask)
+        return replace(self, inputs=inputs, input_origin=origin, standardized_inputs=False)
+
+    def with_input_origin(self, origin: Origin) -> "Trials":
+        """The same inputs, held as their differences from another origin, such as a fit's."""
+        if origin == self.input_origin or self.inputs is None:
+            return self
+        shift = np.zeros((1, 1, self.inputs.shape[-1])) + (self.input_origin or 0) - (origin or 0)
+        inputs = jnp.where(self.in_trial[..., None], self.inputs + as_float(shift), 0)
+        return replace(self, inputs=inputs, input_origin=origin)
 
     def with_counts(self, counts: Shaped[ArrayLike, "trial time neuron"]) -> "Trials":
         """The same trials with other counts, unchecked. Missing entries stay missing."""
@@ -209,8 +236,16 @@ class Trials:
         return f"Trials({', '.join(parts + [note for note, holds in notes.items() if holds])})"
 
 
+def noting_overlap(data: Trials) -> Trials:
+    """The same trials, with any overlap that their labels show."""
+    if data.labels is None or not data.labels.on_one_clock:
+        return data
+    starts = (data.labels.start_times - data.labels.start_times.min()) / data.bin_width
+    return replace(data, overlap_starts=starts_if_overlapping(starts, data.lengths, data.num_bins))
+
+
 def _take(values: Any, positions: Any, axis: int) -> Any:
     if values is None:
         return None
     xp = array_module(values, positions)
-    return jax.device_put(xp.take(xp.asarray(values), positions, axis))
+    return jax.device_put(xp.take(values if xp is jnp else to_host(values), positions, axis))

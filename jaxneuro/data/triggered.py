@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxneuro.data.checks import check_entries
 from jaxneuro.data.terms import Filter
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.densities import safe_divide, safe_sqrt
@@ -40,6 +41,8 @@ def spike_triggered_average(
             f"lags is {lags}, but trials last only {data.num_bins * data.bin_width:g} s. "
             "Give a shorter span, in seconds."
         )
+    shape = (*data.inputs.shape, len(bins))
+    check_entries("The lagged inputs", shape, "Give a shorter span of lags, or use wider bins.")
     average = _average(data, data.inputs, int(bins[0]), len(bins), whiten)
     return average[0] if lags is None else average
 

@@ -1,19 +1,26 @@
 """Fit several models to one recording, and score them all on the same held-out spikes."""
 
 import csv
+import io
 import math
 import time
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import quote
 
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.evaluation.candidates import BASELINE, Candidate, Models, choose_candidates
+from jaxneuro.evaluation.candidates import (
+    BASELINE,
+    CANDIDATES,
+    Candidate,
+    Models,
+    choose_candidates,
+)
 from jaxneuro.evaluation.cross_validation import fit_best, was_interrupted
 from jaxneuro.evaluation.held_out import held_out_score, hold_out
 from jaxneuro.evaluation.scores import check_scorable
@@ -21,7 +28,8 @@ from jaxneuro.evaluation.splits import split
 from jaxneuro.fitting.driver import as_key
 from jaxneuro.fitting.result import Fit, Status
 from jaxneuro.models.protocol import Model
-from jaxneuro.storage.files import save
+from jaxneuro.storage.files import writer
+from jaxneuro.storage.replacing import Writer, replace_files
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -77,20 +85,43 @@ class Comparison:
         return "\n".join([self.split_summary, "", *table])
 
     def write_csv(self, path: str | Path) -> None:
-        with Path(path).open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(["model", "bits_per_spike", "seconds", "status"])
-            for row in self.rows:
-                score, seconds = f"{row.bits_per_spike:.6f}", f"{row.seconds:.3f}"
-                writer.writerow([row.name, score, seconds, row.status])
+        replace_files({path: self._write_scores})
 
     def save_fits(self, folder: str | Path) -> None:
         """Write each model's fit to `NAME.npz` in the folder, with the unit ids of its columns."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        self._replace(Path(folder), {}, [row.name for row in self.rows])
+
+    def write(self, folder: str | Path, title: str = "") -> None:
+        """All that the command writes, in place of an earlier run's files, or else none of it."""
+        folder, figure = Path(folder), self.figure(title)
+        others: dict[Any, Writer] = {
+            folder / "scores.csv": self._write_scores,
+            folder / "comparison.png": lambda file: figure.savefig(file, format="png"),
+        }
+        self._replace(folder / "fits", others, [*CANDIDATES, *(row.name for row in self.rows)])
+
+    def _replace(self, folder: Path, others: dict[Any, Writer], names: list[str]) -> None:
+        """Write the fits, and remove any earlier one by these names that has no successor."""
+        folder = folder.expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        paths = {name: folder / f"{quote(name, safe=' ')}.npz" for name in names}
+        fits = {
+            paths[row.name]: writer(row.model, row.fit, unit_ids=self.test.unit_ids)
+            for row in self.rows
+            if row.model is not None and row.fit is not None
+        }
+        replace_files(others | fits)
+        for stale in paths.values() - fits.keys():
+            stale.unlink(missing_ok=True)
+
+    def _write_scores(self, file: BinaryIO) -> None:
+        table = csv.writer(text := io.StringIO(), lineterminator="\n")
+        table.writerow(["model", "bits_per_spike", "seconds", "status"])
         for row in self.rows:
-            if row.model is not None and row.fit is not None:
-                path = Path(folder) / f"{quote(row.name, safe=' ')}.npz"
-                save(path, row.model, row.fit, unit_ids=self.test.unit_ids)
+            # An apostrophe stops a spreadsheet from running the name as a formula.
+            name = "'" * str(row.name).lstrip().startswith(tuple("=+-@")) + str(row.name)
+            table.writerow([name, f"{row.bits_per_spike:.6f}", f"{row.seconds:.3f}", row.status])
+        file.write(text.getvalue().encode())
 
     def figure(self, title: str = "") -> "Figure":
         """A raster of test trials, each model's states or latents, and the scores."""
@@ -105,6 +136,8 @@ def compare(
     *,
     key: PRNGKeyArray | None = None,
     progress: bool | None = None,
+    stratify: Any = None,
+    group: Any = None,
 ) -> Comparison:
     """Fit each model to four trials in five, and co-smooth every fourth neuron of the fifth.
 
@@ -116,9 +149,10 @@ def compare(
             have a name. The constant-rate "gamma_poisson" always comes first.
         key: Starts the fits. The split does not depend on it.
         progress: As in `jn.fit`.
+        stratify, group: As in `jn.split`.
     """
     candidates = choose_candidates(models)
-    train, test = split(data, test_fraction=TEST_FRACTION)
+    train, test = split(data, test_fraction=TEST_FRACTION, stratify=stratify, group=group)
     _, scored = hold_out(test)
     check_scorable(scored, name="The held-out units of the test trials")
     key = as_key(key)
@@ -166,6 +200,6 @@ def _describe_split(data: Trials, train: Trials, test: Trials, scored: Trials) -
         held_out = f"{data.num_neurons // 4} of {data.num_neurons} units (index % 4 == 3)"
     spikes = np.asarray(scored.counts).sum(dtype=np.int64)
     return (
-        f"Split: {len(train)} training and {len(test)} test {pieces} (index % 5 == 4)\n"
+        f"Split: {len(train)} training and {len(test)} test {pieces}\n"
         f"Held out in the test {pieces}: {held_out}, {spikes:,} spikes"
     )

@@ -1,15 +1,18 @@
-"""K-fold co-smoothing, with one compilation for all folds."""
+"""K-fold cross-validation, with one compilation for all folds."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.evaluation.held_out import held_out_score, hold_out
+from jaxneuro.evaluation.held_out import co_smoothing, hold_out, predictive_score
 from jaxneuro.evaluation.scores import check_scorable
 from jaxneuro.evaluation.splits import folds
 from jaxneuro.fitting.driver import as_key, fit
@@ -20,7 +23,7 @@ from jaxneuro.numerics.tracing import is_traced
 
 
 class CrossValidation(NamedTuple):
-    """Each fold's co-smoothing score in bits per spike, and the fit behind it.
+    """Each fold's score, by default in bits per spike, and the fit behind it.
 
     A fold that failed or was not finished scores NaN, which makes the mean NaN too.
     """
@@ -43,27 +46,43 @@ def cross_validate(
     data: Trials,
     *,
     num_folds: int = 5,
+    score: Callable[[Model, Any, Trials], Any] | None = None,
     held_out: Any = None,
     num_restarts: int = 1,
     key: PRNGKeyArray | None = None,
     block_duration: float | None = None,
+    stratify: Any = None,
+    group: Any = None,
     **fit_options: Any,
 ) -> CrossValidation:
-    """Fit to all folds but one and co-smooth that one, for each of `jn.folds` in turn.
+    """Fit to all folds but one and score that one, for each of `jn.folds` in turn.
+
+    The score is the bits per spike of all the neurons. An encoding model predicts them from its
+    inputs and from earlier spikes, their own included. A latent model predicts each quarter of
+    them from the rest.
 
     Args:
         model: Any model.
-        data: Spike counts. A continuous recording is split into blocks.
+        data: A continuous recording is split into blocks.
         num_folds: Folds interleave. They are padded to one shape, so they compile once.
-        held_out: As in `jn.co_smoothing`. By default, every fourth neuron, as in `jn.compare`.
+        score: `score(model, params, test)` gives another number for each fold.
+        held_out: Score `jn.co_smoothing` on these neurons instead.
         num_restarts: In each fold, the restart with the best training objective is scored.
         key: Starts the fits. The folds do not depend on it, so all models meet the same ones.
-        block_duration: As in `jn.split`.
+        block_duration, stratify, group: As in `jn.split`.
         fit_options: Passed to `jn.fit`, such as `max_steps` and `tol`.
     """
-    pairs = folds(data, num_folds, block_duration=block_duration, pad=True)
-    for fold, (_, test) in enumerate(pairs):
-        check_scorable(hold_out(test, held_out)[1], name=f"The held-out neurons of fold {fold}")
+    if score is not None and (held_out is not None or not callable(score)):
+        raise ValueError(
+            "score must be a function of (model, params, test), and leaves no use for held_out."
+        )
+    how = {"block_duration": block_duration, "stratify": stratify, "group": group}
+    pairs = folds(data, num_folds, pad=True, **how)
+    if score is None:
+        for fold, (_, test) in enumerate(pairs):
+            scored = test if held_out is None else hold_out(test, held_out)[1]
+            check_scorable(scored, name=f"The scored neurons of fold {fold}")
+        score = predictive_score if held_out is None else partial(co_smoothing, held_out=held_out)
     key = as_key(key)
 
     scores, fits = [jnp.full((), jnp.nan)] * num_folds, []
@@ -75,8 +94,10 @@ def cross_validate(
             if was_interrupted(result):
                 break
             if is_traced(result.failed) or not result.failed:
-                score = held_out_score(model, result.params, *hold_out(test, held_out))
-                scores[fold] = jnp.where(result.failed, jnp.nan, score)
+                value = score(model, result.params, test)
+                if np.ndim(value):
+                    raise ValueError(f"score must give one number, but gave {np.shape(value)}.")
+                scores[fold] = jnp.where(result.failed, jnp.nan, value)
     except KeyboardInterrupt:
         if not fits or is_traced(fits):
             raise

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from jaxneuro.data.blocks import repeated_bins
+from jaxneuro.data.arrays import trials as as_trials
 from jaxneuro.data.checks import refuse_entries
+from jaxneuro.data.overlap import repeated_bins
 from jaxneuro.data.padding import as_array
 from jaxneuro.data.trials import Trials
-from jaxneuro.evaluation.splits import MAX_ROUNDS, MIN_ROUNDS
+from jaxneuro.evaluation.partitions import codes_of, into_folds
 
 MAX_COLUMNS = 5000
 _PENALTIES = np.logspace(-7, 1, 17)
-_BLOCK_SECONDS = 10.0
 
 
 class Decoding(NamedTuple):
@@ -43,6 +43,8 @@ def decode(
     *,
     lags: Sequence[float] = (0.0,),
     num_folds: int = 5,
+    stratify: Any = None,
+    group: Any = None,
 ) -> Decoding:
     """How well a linear readout predicts behaviour. The penalty is chosen without the test fold.
 
@@ -53,7 +55,8 @@ def decode(
             time, only the earliest copy of a bin is used.
         lags: Seconds by which activity precedes behaviour, rounded to bins. A bin for which one
             falls outside its trial, or where no neuron was observed, is left out.
-        num_folds: Folds are interleaved trials, or blocks if there are too few trials.
+        num_folds, stratify, group: As in `jn.folds`. The slower the behaviour, the longer the runs
+            of trials or blocks that stay together.
     """
     features, behavior = _by_bin("features", features, like), _by_bin("behavior", behavior, like)
     if num_folds < 3:
@@ -68,16 +71,17 @@ def decode(
     bad = ~np.isfinite(features) & recorded[..., None]
     refuse_entries("features", features, bad, "Give finite values.", ("trial", "bin", "feature"))
     usable = np.asarray(like.in_trial) & np.isfinite(behavior).all(-1)
-    usable &= ~repeated_bins(like)  # Overlapping trials would put one moment in two folds.
+    if like.overlap_starts is not None:  # One moment must not fall in two folds.
+        usable &= ~repeated_bins(like.overlap_starts, like.lengths, like.num_bins)
     for shift in shifts:
         source = np.arange(like.num_bins) - shift
         usable &= (source >= 0) & (source < like.num_bins) & np.roll(recorded, shift, 1)
     trials, bins = np.nonzero(usable)
-    folds = _folds(trials, num_folds, like.bin_width)
-    if len(np.unique(folds)) < num_folds:
+    if len(bins) < num_folds:
         raise ValueError(
             f"Only {len(bins)} bins have behaviour and every lag. Give lags in seconds."
         )
+    folds = _folds(behavior, usable, like, num_folds, stratify=stratify, group=group)
 
     # Shifting by overall means keeps the sums accurate. Each fit centres its own folds again.
     origin, level = features[recorded].mean(0), behavior[trials, bins].mean(0)
@@ -113,15 +117,21 @@ def _by_bin(name: str, values: Any, like: Trials) -> np.ndarray:
     return shaped.reshape(*like.shape[:2], -1)
 
 
-def _folds(trials: np.ndarray, num_folds: int, bin_width: float) -> np.ndarray:
-    """Blocks are long, since neighbouring bins would give away each other's behaviour."""
-    present, ranks = np.unique(trials, return_inverse=True)
-    if len(present) >= num_folds:
-        return ranks % num_folds
-    rounds = np.clip(
-        len(trials) * bin_width // (num_folds * _BLOCK_SECONDS), MIN_ROUNDS, MAX_ROUNDS
-    )
-    return np.arange(len(trials)) * int(rounds) * num_folds // max(len(trials), 1) % num_folds
+def _folds(
+    behavior: np.ndarray, usable: np.ndarray, like: Trials, num_folds: int, **columns: Any
+) -> Int[np.ndarray, " usable"]:
+    """Split the usable bins alone, with the behaviour as their input."""
+    kept, lengths = usable.any(1), usable.sum(1)
+    inside = np.arange(lengths.max()) < lengths[kept, None]
+    packed = np.zeros((*inside.shape, behavior.shape[-1]))
+    packed[inside] = behavior[usable] - behavior[usable].mean(0)
+    outline = as_trials(inside[..., None], lengths=lengths[kept], inputs=packed)
+    how = {
+        name: codes_of(name, column, like)[kept]
+        for name, column in columns.items()
+        if column is not None
+    }
+    return into_folds(outline, num_folds, **how).by_bin(outline)[inside]
 
 
 def _validated(products: np.ndarray, size: int) -> tuple[np.ndarray, float]:

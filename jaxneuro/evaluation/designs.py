@@ -1,15 +1,11 @@
 """Split data for an encoding model, with a design that has seen only the training part."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
-
-import jax.numpy as jnp
-import numpy as np
 
 from jaxneuro.data.design import Design, design
 from jaxneuro.data.trials import Trials
-from jaxneuro.evaluation.splits import split
+from jaxneuro.evaluation.partitions import into_two
 
 
 def split_design(
@@ -26,11 +22,8 @@ def split_design(
         standardize: As in `jn.design`.
         **how: `test_fraction` and the other options of `jn.split`.
     """
-    # Splitting the bins' own numbers, counted from 1 since padding is 0, shows where each one goes.
-    size = data.num_trials * data.num_bins
-    numbers: Any = np.arange(1, size + 1, dtype=np.int32).reshape(*data.shape[:2], 1)
-    outline = replace(data, counts=numbers, inputs=None, mask=None, partial_exposure=None)
-    numbered, _ = split(outline, **how)
-    training = jnp.zeros(size + 1, bool).at[numbered.counts].set(True)[1:].reshape(data.shape[:2])
+    # The split keeps slow features from leaking, so it has to see them. Their scale is immaterial.
+    partition = into_two(design(data, features, standardize=standardize)[1], **how)
+    training = partition.by_bin(data) == 0
     fixed, data = design(data, features, standardize=standardize, training=training)
-    return fixed, *split(data, **how)
+    return fixed, *partition.train_and_test(partition.pieces(data), 1)

@@ -42,6 +42,25 @@ def held_out_score(
     return bits_per_spike(_predict(model, params, visible, key), scored)
 
 
+def predictive_score(model: Model, params: Any, data: Trials) -> Float[Array, ""]:
+    """Bits per spike of all the neurons, none of which is predicted from the count being scored.
+
+    An encoding model looks only at inputs and earlier bins. From any other, each quarter of the
+    neurons is hidden in turn or, of a lone neuron, each quarter of the bins.
+    """
+    if model.is_encoding:
+        return held_out_score(model, params, data, data)
+    lone = data.num_neurons == 1
+    places = np.arange(data.num_bins)[None, :, None] if lone else np.arange(data.num_neurons)
+    expected = jnp.zeros_like(data.counts)
+    for quarter in range(min(HELD_OUT_EVERY, places.size)):
+        hidden = places % HELD_OUT_EVERY == quarter
+        visible = keep_entries(data, ~hidden) if lone else data.hide_units(hidden)
+        predicted = _predict(model, params, visible, None)
+        expected = jnp.where(np.array(hidden, ndmin=3), predicted, expected)
+    return bits_per_spike(expected, data)
+
+
 def hold_out(data: Trials, held_out: Any = None) -> tuple[Trials, Trials]:
     """The part of the data that inference may see, and the part to score.
 

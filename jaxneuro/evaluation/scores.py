@@ -17,7 +17,7 @@ from jaxneuro.data.checks import refuse_entries
 from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.programs import compiled
-from jaxneuro.numerics.tracing import as_float, is_traced
+from jaxneuro.numerics.tracing import as_float, is_traced, to_host
 
 ZERO_STAND_IN = 1e-9
 """What the benchmark puts in place of an expected count of exactly 0."""
@@ -46,7 +46,7 @@ def check_scorable(data: Trials, *, needs_spikes: bool = True, name: str = "The 
             f"{name} are real-valued, but bits per spike scores spike counts. "
             "Build them without real_valued=True, or use a score such as R²."
         )
-    if needs_spikes and not is_traced(data.counts) and not np.asarray(data.counts).any():
+    if needs_spikes and not is_traced(data.counts) and not to_host(data.counts).any():
         raise ValueError(
             f"{name} have no spikes to score, so bits per spike is undefined. "
             "Score more trials, or neurons that fire."
@@ -79,7 +79,7 @@ def checked_predictions(expected: Any, data: Trials) -> Float[Array, "trial time
         invalid = ~np.isfinite(expected) | (expected < 0)
         if invalid.any() and not is_traced(exposure := data.exposure):
             mend = "Give finite expected counts that are not negative, not their logarithms."
-            refuse_entries(name, expected, invalid & (np.asarray(exposure) > 0), mend)
+            refuse_entries(name, expected, invalid & (to_host(exposure) > 0), mend)
     return as_float(expected)
 
 

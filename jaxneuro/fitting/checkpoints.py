@@ -18,6 +18,7 @@ from jaxneuro.fitting.result import Fit, Status
 from jaxneuro.fitting.sharding import of_each_process, spans_processes
 from jaxneuro.numerics.tracing import to_host
 from jaxneuro.storage import files
+from jaxneuro.storage.replacing import replace_files
 from jaxneuro.storage.trees import describe, rebuild
 
 _SECONDS_PER_CHECKPOINT = 30.0
@@ -41,7 +42,7 @@ def run_with_checkpoint(
     def write(fit: Fit) -> Fit:
         whole = jax.tree.map(to_host, fit)  # Every process must help to gather it.
         if jax.process_index() == 0 or not spans_processes(problem):
-            files.write(path, problem.model, whole, digest=digest)
+            replace_files({path: files.writer(problem.model, whole, digest=digest)})
         of_each_process(0, problem)  # None goes on before the file is there.
         return fit
 
@@ -58,12 +59,13 @@ def run_with_checkpoint(
 
 
 def _digest(problem: Problem, key: PRNGKeyArray) -> str:
-    """Of the model, the data, the start and the tolerance."""
+    """Of the model, the data, the start and the tolerance, with their shapes."""
     arrays: dict[str, Any] = {}
     start = problem.init, jax.random.key_data(key), problem.tol
-    data = jax.tree.leaves(problem.data), problem.data.bin_width
+    data = {name: value for name, value in vars(problem.data).items() if name != "labels"}
     outline = describe([problem.model, start, data], "", arrays)
-    digest = hashlib.sha256(json.dumps(outline).encode())
+    shapes = [(array.shape, array.dtype.name) for array in arrays.values()]
+    digest = hashlib.sha256(json.dumps([outline, shapes]).encode())
     for array in arrays.values():
         digest.update(array.tobytes())
     return digest.hexdigest()
@@ -76,6 +78,6 @@ def _read(path: Path, digest: str) -> Fit | None:
         if header.get("digest") == digest:
             return rebuild(header["fit"], arrays)
     raise ValueError(
-        f"{path} is not a checkpoint of this model, data, key, init and tol, and would be "
-        "overwritten. Give another path. To start from it, pass init=jn.load(path)[1]."
+        f"{path} is not a checkpoint of this model, data, key, init, tol and release, and would "
+        "be overwritten. Give another path. To start from it, pass init=jn.load(path)[1]."
     )

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxneuro.data.checks import check_at_least, check_size, warn
+from jaxneuro.data.checks import MAX_STEPS, check_at_least, check_size, warn
 from jaxneuro.data.trials import Trials
 from jaxneuro.fitting.checkpoints import run_with_checkpoint
 from jaxneuro.fitting.duplicates import warn_of_duplicates
@@ -18,7 +18,7 @@ from jaxneuro.fitting.interactive import run_interactively
 from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Problem
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
-from jaxneuro.models.protocol import Model
+from jaxneuro.models.protocol import Model, as_seen_by
 from jaxneuro.numerics.programs import Programs
 from jaxneuro.numerics.tracing import as_float, float_dtype, is_transformed, to_host
 
@@ -87,8 +87,14 @@ def pose(
     checkpoint = init.checkpoint if isinstance(init, Fit) and model.keeps_checkpoint else None
     init = _starting_params(init)
     model.check(data, init)
+    data = as_seen_by(init, data)
+    if not model.takes_inputs and data.inputs is not None and data.inputs.size:
+        warn(
+            f"{type(model).__name__} ignores data.inputs. The GLM, the PLDS and LFADS use them. "
+            "To fit without them, pass data.with_inputs(None)."
+        )
     max_steps = model.default_max_steps if max_steps is None else max_steps
-    check_size("max_steps", max_steps, at_least=0)
+    check_size("max_steps", max_steps, at_least=0, at_most=MAX_STEPS)
     if tol is None:
         tol = model.default_tol * (_FLOAT64_TOL_FACTOR if float_dtype() == np.float64 else 1)
     if np.ndim(tol):

@@ -4,6 +4,7 @@ At a fixed point x = f(x, θ), the cotangent of θ is uᵀ ∂f/∂θ, where u s
 That costs one linear solve, and no memory for the steps that found x.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -21,9 +22,6 @@ from jaxneuro.numerics import krylov
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import full_precision
 
-# In a large system the last iterations are dear, and the fit's own error outweighs what they gain.
-_LOOSEST_SOLVE, _LOOSEST_LARGE_SOLVE, _LARGE_SYSTEM = 1e-3, 3e-3, 2**20
-
 
 @compiled
 def differentiable_fit(problem: Problem, key: PRNGKeyArray, unroll: bool) -> Fit:
@@ -40,8 +38,11 @@ def _implicit(problem: Problem, key: PRNGKeyArray) -> tuple[Fit, State]:
 
 @_implicit.def_fwd
 def _implicit_forward(perturbed: Problem, problem: Problem, key: PRNGKeyArray) -> tuple:
+    # A fit's last nats lie along flat valleys. They barely change its predictions, but they decide
+    # its gradient, so a fit that is differentiated goes on nearly to rounding.
+    tol = jnp.minimum(problem.tol, jnp.finfo(problem.tol.dtype).eps ** 1.5)
     # Calling the differentiable function here is what makes second derivatives right.
-    fit, solution = _implicit(problem, key)
+    fit, solution = _implicit(replace(problem, tol=tol), key)
     return (fit, solution), (fit, solution)
 
 
@@ -73,13 +74,10 @@ def _implicit_backward(
 
     of_point, direct = jax.vjp(finalized, point, varied)[1](fit_cotangent.params)
     _, pull_back = jax.vjp(stepped, point, varied)
-    loosest = _LOOSEST_SOLVE if point.size < _LARGE_SYSTEM else _LOOSEST_LARGE_SOLVE
     adjoint, solved = krylov.solve(
         # The objective's cotangent rides along as one more unknown, to share the operator.
         lambda u: u - jnp.append(0, pull_back(u)[0]),
         jnp.append(fit_cotangent.objective, of_point + _flat(solution_cotangent)),
-        # The fit is only within about √tol of its optimum, so a closer solve would gain nothing.
-        tolerance=jnp.minimum(jnp.sqrt(jax.lax.stop_gradient(problem.tol)), loosest),
     )
     indirect = pull_back(adjoint.at[0].set(fit_cotangent.objective))[1]
     gradient = jax.tree.map(jnp.add, direct, indirect)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
 from jaxneuro.data.checks import check_size
 from jaxneuro.fitting.loop import Problem
-from jaxneuro.fitting.sharding import AXIS, Devices, as_mesh
+from jaxneuro.fitting.sharding import Devices, as_mesh
 from jaxneuro.models.protocol import Model
 
 
@@ -21,7 +21,7 @@ class Layout(NamedTuple):
     """Each device runs up to `batch_size` lanes side by side, and further ones after them."""
 
     batch_size: int
-    mesh: Mesh | None
+    mesh: Mesh | AbstractMesh | None
 
     @property
     def num_devices(self) -> int:
@@ -38,7 +38,7 @@ class Layout(NamedTuple):
 def layout_of(problem: Problem, batch_size: int | None, devices: Devices | None) -> Layout:
     """On a CPU a batch gains nothing and waits for its slowest lane, so lanes run one by one."""
     mesh = None if devices is None else as_mesh(devices)
-    device = jax.local_devices()[0] if mesh is None else mesh.local_devices[0]
+    device = mesh.local_devices[0] if isinstance(mesh, Mesh) else jax.local_devices()[0]
     if batch_size is None and device.platform == "cpu":
         batch_size = 1
     elif batch_size is None:
@@ -78,18 +78,23 @@ def _mapped(function: Callable[[PyTree], PyTree], values: PyTree, layout: Layout
     order, width = batches.ravel(), batches.shape[-1]
 
     def on_device(values: PyTree) -> PyTree:
-        return jax.lax.map(function, values, batch_size=None if width == 1 else width)
+        if width == 1:
+            return jax.lax.map(function, values)
+        # Sizes are spelt out, since a leaf may be empty, as the inputs' weights often are.
+        shape = len(batches), width
+        values = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), values)
+        results = jax.lax.map(jax.vmap(function), values)
+        return jax.tree.map(lambda leaf: leaf.reshape(math.prod(shape), *leaf.shape[2:]), results)
 
     if len(order) > num_lanes:
         values = jax.tree.map(lambda leaf: leaf[order], values)
     if layout.mesh is None:
-        results = on_device(values)
-    else:
-        split = PartitionSpec(AXIS)
-        results = jax.shard_map(
-            on_device, mesh=layout.mesh, in_specs=split, out_specs=split, check_vma=False
-        )(values)
+        return jax.tree.map(lambda leaf: leaf[:num_lanes], on_device(values))
+    # Within a compiled function, the axes of a mesh that the user has set are automatic.
+    mesh = layout.mesh if isinstance(layout.mesh, Mesh) else jax.sharding.get_abstract_mesh()
+    split = PartitionSpec(mesh.axis_names)
+    results = jax.shard_map(on_device, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)(
+        values
+    )
     results = jax.tree.map(lambda leaf: leaf[:num_lanes], results)
-    if layout.mesh is None:
-        return results
-    return jax.lax.with_sharding_constraint(results, NamedSharding(layout.mesh, PartitionSpec()))
+    return jax.lax.with_sharding_constraint(results, NamedSharding(mesh, PartitionSpec()))

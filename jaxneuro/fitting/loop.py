@@ -102,8 +102,9 @@ def take_step(problem: Problem, constants: Constants, search: Search) -> Search:
     evidence = (search.monitor, tried, stepped, info, streak, tolerance, rounding)
     monitor, status = observe(*jax.lax.stop_gradient(evidence))
     status = jnp.where(first | ~accepted, Status.RUNNING, status)
-    if info.remaining is None:
-        status = jnp.where((status == Status.CONVERGED) & ~keep, Status.STALLED, status)
+    stalled = ~keep if info.remaining is None else info.stalled
+    if stalled is not None:
+        status = jnp.where((status == Status.CONVERGED) & stalled, Status.STALLED, status)
     exhausted = (status == Status.RUNNING) & (search.num_tried == problem.max_steps)
     status = jnp.where(exhausted, Status.MAX_STEPS, status)
     failure = jnp.where(first, Status.INVALID_START, Status.NON_FINITE)

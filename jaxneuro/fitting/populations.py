@@ -24,7 +24,7 @@ from jaxneuro.fitting.lanes import Lanes, layout_of, with_settings
 from jaxneuro.fitting.loop import Constants, Search
 from jaxneuro.fitting.restarts import merits
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, Status
-from jaxneuro.fitting.sharding import Devices
+from jaxneuro.fitting.sharding import Devices, choosing_devices
 from jaxneuro.models.ensemble import Ensemble
 from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.programs import compiled
@@ -70,6 +70,7 @@ class Population(eqx.Module):
         return f"Population({size} members, {rounds} rounds, best {self.best()[1]!r})"
 
 
+@choosing_devices
 def fit_population(
     model: Model,
     data: Trials,

@@ -9,19 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxneuro.data.checks import check_size, warn
+from jaxneuro.data.checks import check_entries, check_size, warn
 from jaxneuro.data.trials import Trials
 from jaxneuro.fitting.driver import as_key, pose
 from jaxneuro.fitting.gradients import differentiable_fit
 from jaxneuro.fitting.interactive import run_interactively
 from jaxneuro.fitting.lanes import Lanes, layout_of
 from jaxneuro.fitting.result import ConvergenceWarning, Fit, Status
-from jaxneuro.fitting.sharding import Devices
+from jaxneuro.fitting.sharding import Devices, choosing_devices
 from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import is_transformed
 
 
+@choosing_devices
 def fit_restarts(
     model: Model,
     data: Trials,
@@ -49,6 +50,7 @@ def fit_restarts(
     """
     check_size("num_restarts", num_restarts)
     problem = pose(model, data, None, max_steps, tol, accelerate, unroll)
+    check_entries("The traces", (num_restarts, problem.max_steps), "Lower max_steps.")
     keys = jax.random.split(as_key(key), num_restarts)
     layout = layout_of(problem, batch_size, devices)
     if is_transformed(problem, keys):

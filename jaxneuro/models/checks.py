@@ -2,6 +2,7 @@
 
 from jaxtyping import Array
 
+from jaxneuro.data.checks import warn
 from jaxneuro.data.trials import Trials
 
 
@@ -10,6 +11,22 @@ def check_fewer_latents(num_latents: int, data: Trials) -> None:
         raise ValueError(
             f"num_latents is {num_latents}, but data has only {data.num_neurons} neurons. "
             "Use fewer latents than neurons."
+        )
+
+
+def check_fitted_size(name: str, size: int, fitted: int) -> None:
+    if size != fitted:
+        raise ValueError(
+            f"{name} is {size}, but the parameters were fitted with {fitted}. "
+            "Give each model its own fit."
+        )
+
+
+def warn_of_unused_inputs(num_fitted: int, data: Trials) -> None:
+    if not num_fitted and data.inputs is not None and data.inputs.size:
+        warn(
+            "These parameters have no weights for inputs, so data.inputs is ignored. Fit afresh "
+            "to data with inputs, or pass data.with_inputs(None)."
         )
 
 

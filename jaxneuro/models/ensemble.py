@@ -21,6 +21,9 @@ class Ensemble(Model):
         first = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), params)
         self.member.check(data, first)
 
+    def check_params(self, params: Any) -> None:
+        self.member.check_params(params)
+
     @checked
     def predict(
         self, params: Any, data: Trials, *, key: PRNGKeyArray | None = None

@@ -55,7 +55,10 @@ class GammaPoisson(Model):
     )
     rate: Float[Array, "*#neuron"] = eqx.field(converter=as_float, default=DEFAULT_RATE)
 
+    params_class: ClassVar = GammaPoissonParams
     default_max_steps: ClassVar[int] = 5
+    is_encoding: ClassVar[bool] = True
+    takes_inputs: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         check_at_least("concentration", self.concentration, 0, strictly=True)

@@ -16,7 +16,8 @@ def short_repr(module: Any) -> str:
     shown = []
     for field in dataclasses.fields(module):
         text = _text(getattr(module, field.name))
-        if text != _text(field.default) and text not in ("{}", "[]"):
+        factory = field.default_factory
+        if text != _text(field.default if factory is dataclasses.MISSING else factory()):
             shown.append(f"{field.name}={text}")
     return f"{type(module).__name__}({', '.join(shown)})"
 

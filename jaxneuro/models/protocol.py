@@ -9,6 +9,7 @@ from typing import Any, ClassVar, cast
 import equinox as eqx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
+from jaxneuro.data.inputs import Origin
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.printing import short_repr
 from jaxneuro.numerics.programs import compiled
@@ -26,6 +27,17 @@ class Params(eqx.Module):
 
     def __repr__(self) -> str:
         return short_repr(self)
+
+
+class InputParams(Params):
+    """Parameters that act on inputs less `input_origin`, which is that of their training data."""
+
+    input_origin: Origin = eqx.field(static=True, kw_only=True, default=())
+
+
+def as_seen_by(params: Any, data: Trials) -> Trials:
+    """The data, with inputs measured from where these parameters expect."""
+    return data.with_input_origin(params.input_origin) if isinstance(params, InputParams) else data
 
 
 class State(eqx.Module):
@@ -56,12 +68,14 @@ class Info(eqx.Module):
             estimate, and so sets the stopping rule: the fit ends when it is within tolerance.
         keep: False for a state that is worse than an earlier one, in a search that may go downhill.
             The fit reports the last state kept. If its gains end on any other, it has stalled.
+        stalled: True if ending here would be giving up, which is not convergence.
     """
 
     objective: Float[Array, ""]
     gain: Float[Array, ""] | None = None
     remaining: Float[Array, ""] | None = None
     keep: Bool[Array, ""] | None = None
+    stalled: Bool[Array, ""] | None = None
 
 
 class Model(eqx.Module):
@@ -70,9 +84,14 @@ class Model(eqx.Module):
     `init` and `step` are all that `jn.fit`, restarts and gradients need.
     """
 
+    params_class: ClassVar[type | None] = None
     default_max_steps: ClassVar[int] = 2000
     default_tol: ClassVar[float] = 1e-8
     accepts_real_values: ClassVar[bool] = False
+    is_encoding: ClassVar[bool] = False
+    """Whether `predict` looks only at inputs and earlier bins, so a score need hide nothing."""
+    takes_inputs: ClassVar[bool] = True
+    """False if the model has no use for `data.inputs`, so that a fit can say so."""
     unrolls_advance: ClassVar[bool] = True
     """Whether `advance` is differentiable. If not, `unroll=True` repeats `step` instead."""
     keeps_checkpoint: ClassVar[bool] = False
@@ -126,6 +145,7 @@ class Model(eqx.Module):
             raise ValueError(f"data is real_valued, but {type(self).__name__} models counts.")
         if not isinstance(params, Params):
             return
+        self.check_params(params)
         if params.num_neurons != data.num_neurons:
             raise ValueError(
                 f"data has {data.num_neurons} neurons, but params has {params.num_neurons}. "
@@ -135,6 +155,14 @@ class Model(eqx.Module):
             raise ValueError(
                 f"data has bin_width {data.bin_width}, but params has {params.bin_width}. "
                 "Bin the data at the bin width of the fit, or fit again."
+            )
+
+    def check_params(self, params: Any) -> None:
+        """Raise if no fit of this model has such parameters. They may have an axis of restarts."""
+        if self.params_class is not None and not isinstance(params, self.params_class):
+            raise ValueError(
+                f"The parameters are {type(params).__name__}, but {type(self).__name__} has "
+                f"{self.params_class.__name__}. Give each model its own fit."
             )
 
     def resume(self, params: Any, data: Trials) -> State:
@@ -199,9 +227,12 @@ def checked[Method: Callable[..., Any]](method: Method) -> Method:
         if hasattr(params, "params"):
             raise TypeError(f"params is a {type(params).__name__}. Pass its .params instead.")
         self.check(cast(Trials, data), params)
+        if (seen := as_seen_by(params, cast(Trials, data))) is not data:
+            args, kwargs = (), given | {"data" if "data" in given else "like": seen}
         result = run(self, *args, **kwargs)
         if "like" in given:  # Compiling dropped the labels, which a sample shares with `like`.
-            return result[0], replace(result[1], labels=given["like"].labels)
+            drawn = result[1].with_input_origin(given["like"].input_origin)
+            return result[0], replace(drawn, labels=given["like"].labels)
         return result
 
     return cast(Method, call)

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped, UInt32
 
 from jaxneuro.numerics.densities import safe_divide
+from jaxneuro.numerics.programs import compiled
 
 _TIMESCALES = 2 ** np.arange(0, 12, 0.25)
 
@@ -49,7 +50,7 @@ def repeats_earlier(correlation: Float[Array, "column column"]) -> Bool[Array, "
     return jnp.tril(correlation > 1 - 1e-4, -1).any(1)
 
 
-@jax.jit
+@compiled
 def fingerprints(counts: Float[Array, "trial time neuron"]) -> UInt32[Array, " neuron"]:
     """A hash of each column, 0 for a silent one. Integer sums are exact in any order."""
     rows = jax.lax.stop_gradient(counts).reshape(-1, counts.shape[-1]).astype(jnp.float32)

@@ -24,7 +24,7 @@ class compiled[**Arguments, Result]:
         @functools.wraps(function)
         def traced(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             Programs.grew = True
-            return function(*args, **kwargs)
+            return _with_auto_axes(functools.partial(function, *args, **kwargs))
 
         functools.update_wrapper(self, function)
         self._jitted: Any = eqx.filter_jit(traced)
@@ -40,6 +40,23 @@ class compiled[**Arguments, Result]:
     def prepare(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         """Compile in another thread, for a later call with arguments of these types."""
         self._compiling.append(_COMPILERS.submit(self._jitted.lower(*args, **kwargs).compile))
+
+
+def _with_auto_axes[Result](call: functools.partial[Result]) -> Result:
+    """Let XLA divide the work, also where `jax.set_mesh` would have every operation say how."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return call()
+    arrays, others = eqx.partition((call.args, call.keywords), eqx.is_array)
+    static = []
+
+    def of_arrays(arrays: Any) -> Any:
+        args, kwargs = eqx.combine(arrays, others)
+        results, rest = eqx.partition(call.func(*args, **kwargs), eqx.is_array)
+        static.append(rest)
+        return results
+
+    results = jax.sharding.auto_axes(of_arrays, out_sharding=jax.P())(arrays)
+    return eqx.combine(results, *static)
 
 
 class Programs:

@@ -48,6 +48,18 @@ def to_device(values: Any, dtype: Any) -> Array:
     return jax.device_put(copy)
 
 
+def is_divided(values: Any) -> bool:
+    """Whether a concrete array lies in parts on several devices."""
+    return (
+        not is_traced(values) and isinstance(values, jax.Array) and not values.is_fully_replicated
+    )
+
+
+def on_host(values: Any) -> Any:
+    """`to_host`, unless the values are traced."""
+    return values if is_traced(values) else to_host(values)
+
+
 def to_host(values: Any) -> np.ndarray:
     """The whole array, even if other processes hold parts of it. They must all ask at once."""
     if isinstance(values, jax.Array) and not (

@@ -2,7 +2,7 @@
 
 A class is recorded by name and its fields by name, so moving the one or reordering the others
 changes nothing. Rebuilding imports no module and calls no code that a file names, except for the
-constructors of TensorFlow Probability's distributions.
+constructors of TensorFlow Probability's distributions and bijectors.
 """
 
 import dataclasses
@@ -14,8 +14,11 @@ import jax
 import numpy as np
 
 from jaxneuro.data.bases import Basis
-from jaxneuro.models.distributions import distributions
+from jaxneuro.data.terms import Term
+from jaxneuro.models.distributions import tensorflow_probability
 from jaxneuro.numerics.tracing import to_host
+
+_BASES = eqx.Module, Basis, Term
 
 
 class UnsavedOptimizer:
@@ -38,8 +41,12 @@ def describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
 
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, np.dtype) or (isinstance(value, type) and hasattr(value, "dtype")):
+        return {"dtype": np.dtype(value).name}
     if eqx.is_array(value):
         # A user's names may hold anything, and may even spell another array's path.
         unique = "".join(c if c.isalnum() or c in "._" else "_" for c in name)
@@ -47,7 +54,7 @@ def describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
             unique += "_"
         arrays[unique] = to_host(value)
         return {"array": unique}
-    if isinstance(value, eqx.Module | Basis):
+    if isinstance(value, _BASES):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return {"class": _name_of(type(value)), "fields": each(fields)}
     if type(value) in (tuple, list):
@@ -55,10 +62,10 @@ def describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         return {type(value).__name__: items}
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {"dict": each(value)}
-    if getattr(value, "__module__", "").startswith("tensorflow_probability") and hasattr(
-        distributions(), type(value).__name__
-    ):
-        return {"distribution": type(value).__name__, "fields": each(value.parameters)}
+    if getattr(value, "__module__", "").startswith("tensorflow_probability"):
+        for node in ("distribution", "bijector"):
+            if _tfp_class(node, type(value).__name__) is not None:
+                return {node: type(value).__name__, "fields": each(value.parameters)}
     if hasattr(value, "init") and hasattr(value, "update"):
         return {"optimizer": None}
     raise TypeError(
@@ -86,18 +93,30 @@ def rebuild(description: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return each(fields)
         case {"class": name, "fields": fields}:
             return _instance(name, each(fields))
-        case {"distribution": name, "fields": fields}:
-            kind = getattr(distributions(), name, None)
-            if isinstance(kind, type) and issubclass(kind, distributions().Distribution):
-                return kind(**each(fields))
+        case {"distribution": name, "fields": fields} if kind := _tfp_class("distribution", name):
+            return kind(**each(fields))
+        case {"bijector": name, "fields": fields} if kind := _tfp_class("bijector", name):
+            return kind(**each(fields))
+        case {"bytes": digits}:
+            return bytes.fromhex(digits)
+        case {"dtype": name}:
+            return np.dtype(name).type
         case {"optimizer": None}:
             return UnsavedOptimizer()
     raise ValueError(f"its header holds {str(description)[:80]}")
 
 
+def _tfp_class(node: str, name: str) -> type | None:
+    module = getattr(tensorflow_probability(), f"{node}s")
+    kind = getattr(module, name, None)
+    return (
+        kind if isinstance(kind, type) and issubclass(kind, getattr(module, node.title())) else None
+    )
+
+
 def _instance(name: str, fields: dict[str, Any]) -> Any:
     # Of classes that were defined twice, as in a notebook, the later one counts.
-    known = {_name_of(kind): kind for base in (eqx.Module, Basis) for kind in _subclasses(base)}
+    known = {_name_of(kind): kind for base in _BASES for kind in _subclasses(base)}
     if name not in known:
         raise ValueError(f"it holds a {name}. If that class is your own, define or import it first")
     expected = {field.name for field in dataclasses.fields(known[name])}

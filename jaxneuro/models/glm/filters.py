@@ -3,10 +3,11 @@
 import jax.numpy as jnp
 import numpy as np
 
+from jaxneuro.data.bases import Basis
 from jaxneuro.data.curves import Curve, curve_of, params_of
 from jaxneuro.models.glm.params import GLMParams
 from jaxneuro.models.glm.posterior import GLMPosterior
-from jaxneuro.models.glm.structure import GLMStructure
+from jaxneuro.models.glm.structure import GLMStructure, spike_lags
 
 
 def spike_filter(
@@ -20,7 +21,10 @@ def spike_filter(
             f'The model has no filter {name!r}. Ask for "history" or "coupling", if it was built '
             "with that setting. Read the filters of inputs with design.filter."
         )
-    num_sources, after = 1, 0
+    lags, filters = np.arange(1, len(basis) + 1), getattr(model, name)
+    if isinstance(filters, Basis):
+        lags = spike_lags(filters, params.bin_width)
+    basis, num_sources, after = basis[lags[0] - 1 :], 1, 0
     if name == "coupling":
         num_sources = len(model.source_positions(params.num_neurons))
         after = 0 if own is None else own.shape[1]
@@ -29,5 +33,4 @@ def spike_filter(
     if before < 0:
         raise ValueError(f"The weights have too few rows for {name!r}. Give a fit of this model.")
     contrasts = jnp.pad(rows, ((0, 0), (0, 0), (before, after + 1)))[:, :, None]
-    lags = params.bin_width * np.arange(1, len(basis) + 1)
-    return curve_of(lags, contrasts, fitted, None, None, num_errors)
+    return curve_of(params.bin_width * lags, contrasts, fitted, None, None, num_errors)

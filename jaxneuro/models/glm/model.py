@@ -22,9 +22,10 @@ from jaxneuro.models.glm.filters import spike_filter
 from jaxneuro.models.glm.params import GLMParams, params_from
 from jaxneuro.models.glm.placement import PlacedPriors
 from jaxneuro.models.glm.posterior import GLMPosterior, posterior_of
+from jaxneuro.models.glm.priors import WeakRidge
 from jaxneuro.models.glm.simulation import refuse_runaway, simulate
 from jaxneuro.models.glm.structure import GLMStructure
-from jaxneuro.models.protocol import Info, State, checked
+from jaxneuro.models.protocol import Info, State, as_seen_by, checked
 from jaxneuro.numerics.regression import solver
 from jaxneuro.numerics.regression.geometry import Geometry, geometry_of
 from jaxneuro.numerics.regression.objective import Coefficients, Regression
@@ -37,6 +38,7 @@ class _Cache(NamedTuple):
     spikes: Float[Array, " neuron"]
     exposed: Float[Array, " neuron"]
     stored_features: tuple[Array, Array | None] | None
+    feature_sizes: Float[Array, "feature #neuron"] | None
 
 
 class GLM(GLMStructure):
@@ -45,7 +47,7 @@ class GLM(GLMStructure):
     Args:
         prior: `jn.Ridge`, `jn.Smooth`, `jn.Lasso`, `jn.GroupLasso` or a smooth TensorFlow
             Probability distribution; a list of them, which add; or a dict of those by group name.
-            None gives maximum likelihood.
+            By default `jn.WeakRidge()`, which keeps weights finite. None gives maximum likelihood.
         link: "exp" or "softplus", from the drive to spikes per second.
         family: "poisson", "negative_binomial" or "bernoulli".
         groups: Names for consecutive columns of the inputs, as `{name: number of columns}`. The
@@ -56,8 +58,10 @@ class GLM(GLMStructure):
         sources: Column positions or a boolean mask. By default, every neuron.
     """
 
+    params_class: ClassVar = GLMParams
     default_max_steps: ClassVar[int] = 500
     default_tol: ClassVar[float] = 1e-9
+    is_encoding: ClassVar[bool] = True
     unrolls_advance: ClassVar[bool] = False
 
     @checked
@@ -74,7 +78,7 @@ class GLM(GLMStructure):
         info = Info(
             problem.log_posterior(point, place.value) + cache.baseline, remaining=gains.sum()
         )
-        return replace(state, params=params_from(stepped, problem, self.has_history)), info
+        return replace(state, params=params_from(stepped, problem, self.has_history, data)), info
 
     @checked
     def log_likelihood(self, params: GLMParams, data: Trials) -> Float[Array, ""]:
@@ -101,7 +105,8 @@ class GLM(GLMStructure):
 
         Args:
             errors: "plain" trusts the model, "hc0" only that bins are independent, and "cluster"
-                only that blocks are. "robust" takes the larger of "plain" and "cluster".
+                only that blocks are. "robust" takes the largest of "plain", "cluster" and an error
+                that allows for gains that change from trial to trial, and drift.
             block_duration: Seconds. By default a block is a trial or, of few trials, a part.
         """
         return posterior_of(self, params, data, errors, block_duration)
@@ -143,15 +148,18 @@ class GLM(GLMStructure):
         return None, like.with_counts(simulate(self.regression(like, params), params, like, key))
 
     def resume(self, params: GLMParams | None, data: Trials) -> State:
-        problem = self.regression(data)
+        data = as_seen_by(params, data)
+        sizes = self.feature_sizes(data)
+        problem = self.regression(data, sizes=sizes)
         point = self._start(problem, params)
         stored = replace(problem, design=problem.design.stored())
         features = (
             None if stored.design is problem.design else (stored.design.shared, stored.design.own)
         )
         geometry = self._geometry(stored, data)
-        cache = _Cache(geometry, stored.baseline(), problem.spikes, problem.exposed, features)
-        params = params_from(point, problem, self.has_history)
+        totals = stored.baseline(), problem.spikes, problem.exposed
+        cache = _Cache(geometry, *totals, features, sizes)
+        params = params_from(point, problem, self.has_history, data)
         return State(params, optimizer=solver.start_ascent(point), cache=cache)
 
     def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
@@ -160,7 +168,7 @@ class GLM(GLMStructure):
         # The first try evaluates the start itself. Later ones already know their starting value.
         values = jnp.where(before.num_tries == 0, after.place.value, before.place.value)
         objective = problem.log_posterior(before.place.point, values) + state.cache.baseline
-        params = params_from(after.place.point, problem, self.has_history)
+        params = params_from(after.place.point, problem, self.has_history, data)
         info = Info(objective, remaining=jnp.where(before.done.all(), 0, jnp.inf))
         return replace(state, params=params, optimizer=after), info
 
@@ -170,9 +178,14 @@ class GLM(GLMStructure):
         stepped, place = solver.preconditioned_step(problem, self._geometry(problem, data), point)
         stepped = jnp.where(problem.silent[:, None], self._start(problem, None), stepped)
         info = Info(problem.log_posterior(point, place.value) + problem.baseline())
-        return State(params_from(stepped, problem, self.has_history)), info
+        return State(params_from(stepped, problem, self.has_history, data)), info
+
+    def finalize(self, state: State, data: Trials) -> GLMParams:
+        return replace(state.params, input_bounds=self.input_bounds(data))
 
     def diagnose(self, state: State, data: Trials) -> dict[str, Array]:
+        if any(isinstance(prior, WeakRidge) for prior in self.prior.get("", ())):
+            return {"runaway": jnp.zeros(state.params.weights.shape, bool)}
         problem = self._cached_regression(data, state.cache)
         return {
             "runaway": runaway_weights(problem, state.cache.geometry, state.params.coefficients()).T
@@ -181,9 +194,9 @@ class GLM(GLMStructure):
     def remarks(self, diagnostics: dict[str, Array]) -> list[str]:
         pairs = [tuple(pair) for pair in np.argwhere(diagnostics["runaway"]).tolist()]
         remark = (
-            f"These weights ran away, as (feature, neuron): {listed(pairs)}. The neuron fires only "
-            "at that feature's extreme, so no finite weight is best. Predictions are right, but "
-            "the size of such a weight means nothing. A prior such as jn.Ridge would bound it."
+            f"These weights ran away, as (feature, neuron): {listed(pairs)}. They silence bins in "
+            "which the neuron never fired, so no finite weight is best. Their size means nothing, "
+            "and a new spike in such a bin scores very badly. The default prior would bound them."
         )
         return [remark] if pairs else []
 
@@ -203,7 +216,8 @@ class GLM(GLMStructure):
         return geometry_of(problem, self._start(problem, None), own_basis)
 
     def _cached_regression(self, data: Trials, cache: _Cache) -> Regression:
-        problem = replace(self.regression(data), spikes=cache.spikes, exposed=cache.exposed)
+        problem = self.regression(data, sizes=cache.feature_sizes)
+        problem = replace(problem, spikes=cache.spikes, exposed=cache.exposed)
         design = problem.design.with_mean_counts(problem.mean_counts)
         if cache.stored_features is not None:
             shared, own = cache.stored_features

@@ -4,12 +4,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxneuro.models.protocol import Params
+from jaxneuro.data.trials import Trials
+from jaxneuro.models.protocol import InputParams
 from jaxneuro.numerics.regression.objective import Coefficients, Regression
 from jaxneuro.numerics.tracing import as_float, as_float_or_none
 
 
-class GLMParams(Params):
+class GLMParams(InputParams):
     """
     Attributes:
         weights: Rows for the inputs, then for coupling (by source, then by basis function), then
@@ -17,12 +18,16 @@ class GLMParams(Params):
         bias: Under the exp link, in log spikes per second.
         dispersion: Of the negative binomial family: variance = mean + mean² / dispersion.
         mean_counts: With history or coupling, what stands in for a count that is not known.
+        input_bounds: Under a `jn.WeakRidge`, inputs beyond these count as at them.
     """
 
     weights: Float[Array, "feature neuron"] = eqx.field(converter=as_float)
     bias: Float[Array, " neuron"] = eqx.field(converter=as_float)
     dispersion: Float[Array, " neuron"] | None = eqx.field(converter=as_float_or_none, default=None)
     mean_counts: Float[Array, " neuron"] | None = eqx.field(
+        converter=as_float_or_none, default=None
+    )
+    input_bounds: Float[Array, "2 input"] | None = eqx.field(
         converter=as_float_or_none, default=None
     )
 
@@ -36,12 +41,15 @@ class GLMParams(Params):
         return jnp.column_stack([self.weights.T, self.bias, *extra])
 
 
-def params_from(coefficients: Coefficients, problem: Regression, has_history: bool) -> GLMParams:
+def params_from(
+    coefficients: Coefficients, problem: Regression, has_history: bool, data: Trials
+) -> GLMParams:
     weights, bias, log_dispersion = problem.split(coefficients)
     return GLMParams(
         weights.T,
         bias,
         dispersion=None if log_dispersion is None else jnp.exp(log_dispersion),
         mean_counts=problem.mean_counts if has_history else None,
-        bin_width=problem.family.bin_width,
+        bin_width=data.bin_width,
+        input_origin=data.input_origin,
     )

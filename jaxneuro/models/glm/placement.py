@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxneuro.models.glm.priors import Distribution, GroupLasso, Lasso, Prior
+from jaxneuro.models.glm.priors import Distribution, GroupLasso, Lasso, Prior, WeakRidge
 from jaxneuro.numerics.regression.objective import SmoothPrior
 from jaxneuro.numerics.regression.sparsity import Sparsity
+
+type Priors = dict[str, list[Prior | WeakRidge]]
 
 
 class Group(NamedTuple):
@@ -67,16 +69,18 @@ class PlacedPriors(SmoothPrior):
         return Sparsity(strengths[0], strengths[1], jnp.tile(blocks, (self.num_neurons, 1)))
 
 
-def as_priors(prior: Any) -> dict[str, list[Prior]]:
+def as_priors(prior: Any) -> Priors:
     """Lists of priors by group name, where "" names all the weights."""
 
-    def listed(given: Any) -> list[Prior]:
+    def listed(given: Any) -> list[Prior | WeakRidge]:
         if given is None:
             return []
         if isinstance(given, list | tuple):
             return [one for item in given for one in listed(item)]
-        if isinstance(given, Prior) or hasattr(given, "log_prob"):
-            return [given if isinstance(given, Prior) else Distribution(given)]
+        if isinstance(given, Prior | WeakRidge):
+            return [given]
+        if hasattr(given, "log_prob"):
+            return [Distribution(given)]
         raise TypeError(
             f"prior holds {given!r}. Give a prior such as jn.Ridge(1.0), a TensorFlow Probability "
             "distribution, a list of them, or a dict of those by group."
@@ -86,16 +90,27 @@ def as_priors(prior: Any) -> dict[str, list[Prior]]:
     return {name: listed(given) for name, given in by_group.items()}
 
 
-def place(
-    priors: dict[str, list[Prior]], groups: tuple[Group, ...], num_neurons: int
-) -> PlacedPriors | None:
+def with_rows(
+    priors: Priors, groups: tuple[Group, ...]
+) -> list[tuple[Prior | WeakRidge, tuple[int, int]]]:
+    """Each prior, and the range of rows that it covers."""
     ranges = {group.name: (group.start, group.stop) for group in groups}
     for name in priors.keys() - ranges.keys() - {""}:
         raise ValueError(f"prior names the group {name!r}, but the groups are {list(ranges)}.")
-    ranges[""] = (0, groups[-1].stop if groups else 0)
-    placed = [(prior, ranges[name]) for name, listed in priors.items() for prior in listed]
-    if not placed or not groups:
+    if not groups:
+        return []
+    ranges[""] = (0, groups[-1].stop)
+    return [(prior, ranges[name]) for name, listed in priors.items() for prior in listed]
+
+
+def place(
+    priors: Priors, groups: tuple[Group, ...], num_neurons: int, sizes: Any
+) -> PlacedPriors | None:
+    """`sizes`, of the features, are needed only by a `WeakRidge`."""
+    if not (placed := with_rows(priors, groups)):
         return None
-    return PlacedPriors(
-        [p for p, _ in placed], tuple(rows for _, rows in placed), groups, num_neurons
-    )
+    sized = [
+        prior.for_sizes(sizes[slice(*rows)]) if isinstance(prior, WeakRidge) else prior
+        for prior, rows in placed
+    ]
+    return PlacedPriors(sized, tuple(rows for _, rows in placed), groups, num_neurons)

@@ -1,17 +1,19 @@
 """A GLM's Laplace posterior, with the errors and tests that it reports."""
 
-import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, Float, Int, Shaped
 
-from jaxneuro.data.checks import listed
+from jaxneuro.data.checks import listed, warn
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.distributions import distributions
+from jaxneuro.models.glm.blocks import blocks_of
 from jaxneuro.models.glm.params import GLMParams
 from jaxneuro.models.glm.placement import Group
 from jaxneuro.models.glm.structure import GLMStructure
@@ -19,12 +21,19 @@ from jaxneuro.numerics.densities import safe_sqrt
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.regression import significance
 from jaxneuro.numerics.regression.families import Family
-from jaxneuro.numerics.regression.uncertainty import Blocks, Laplace, Spread
+from jaxneuro.numerics.regression.uncertainty import Spread, spreads
 from jaxneuro.numerics.tracing import full_precision, is_traced
 
 ERRORS = ("robust", "plain", "hc0", "cluster")
-_ENOUGH_TRIALS = 10  # With this many, each trial is one block.
-_MOST_BLOCKS = 50  # More would hardly sharpen a t test, and would be shorter.
+_LEAST_SPIKES_EACH = 5
+_SURE_OF_DRIFT = 0.8
+_REASONS = (
+    "",
+    "the coefficient is held fixed, or the data do not identify it",
+    "there are under five spikes for each weight that no prior holds back. Use the default prior",
+    "there are too few trials or blocks to show how much the neuron varies between them",
+    "the feature changes only slowly, and the neuron drifts, so the two cannot be told apart",
+)
 
 type Covariance = Float[Array, "neuron coefficient coefficient"]
 
@@ -36,12 +45,19 @@ class WaldTest(NamedTuple):
         statistic: χ² under the Laplace covariance.
         num_tested: How many combinations of the group's weights are identified.
         inflation: How many times too large the robust covariance finds such a statistic to be.
+        cause: 0, or a code for why the p-value is NaN. `reasons` has it in words.
     """
 
     p_value: Float[Array, " neuron"]
     statistic: Float[Array, " neuron"]
     num_tested: Int[Array, " neuron"]
     inflation: Float[Array, " neuron"]
+    cause: Int[Array, " neuron"]
+
+    @property
+    def reasons(self) -> Shaped[np.ndarray, " neuron"]:
+        """Why each p-value is NaN, or "" if it is not."""
+        return np.array(_REASONS)[np.asarray(self.cause)]
 
 
 class GLMPosterior(eqx.Module):
@@ -75,30 +91,39 @@ class GLMPosterior(eqx.Module):
     @full_precision
     def robust_covariance(self) -> Covariance:
         """The sandwich covariance, likewise."""
-        return self._root @ self.spread.inflation @ self._root.mT
+        return self._root @ self.spread.sandwich @ self._root.mT
 
     @property
     def standard_errors(self) -> Float[Array, "coefficient neuron"]:
         """Rows as in `params.weights`, and a last one for the bias."""
-        return _coefficient_tests(self)[0]
+        return safe_sqrt(self.variance(jnp.eye(self.mean.shape[-1])[:, None]))
 
     @property
     def p_values(self) -> Float[Array, "coefficient neuron"]:
-        """Two-sided, against zero, and NaN where there is no finite error."""
-        return _coefficient_tests(self)[1]
+        """Two-sided, against zero. NaN where the data cannot tell: see `reasons`."""
+        p_values, causes = _coefficient_tests(self)
+        _warn_of(causes[:-1])
+        return p_values
+
+    @property
+    def reasons(self) -> Shaped[np.ndarray, "coefficient neuron"]:
+        """Why each of `p_values` is NaN, or "" if it is not."""
+        return np.array(_REASONS)[np.asarray(_coefficient_tests(self)[1])]
 
     def wald_test(self, name: str) -> WaldTest:
         """Test that a feature group has no effect, given all the others."""
         rows = {group.name: (group.start, group.stop) for group in self.groups}
         if name not in rows:
             raise ValueError(f"There is no group {name!r}. The groups are {listed(list(rows))}.")
-        return _wald_test(self, *rows[name])
+        test = _wald_test(self, *rows[name])
+        _warn_of(test.cause)
+        return test
 
     def variance(
         self, contrasts: Float[Array, "contrast #neuron coefficient"]
     ) -> Float[Array, "contrast neuron"]:
         """The squared standard errors of linear combinations of the coefficients."""
-        return self._reported(*_variances(self.spread, contrasts))
+        return _variances(self, contrasts)
 
     def rate(self, drive: Array) -> Array:
         """Spikes per second at this drive."""
@@ -124,47 +149,68 @@ class GLMPosterior(eqx.Module):
     def _root(self) -> Covariance:
         return self.spread.axes * self.spread.identified[..., None, :]
 
-    def _reported(self, plain: Array, sandwich: Array) -> Array:
-        """A variance or a p-value. With few spikes the sandwich alone is often far too small."""
+    def _reported(self, estimates: list[Array]) -> Array:
+        """A variance or a p-value, from the plain one, the sandwich's and that of random gains."""
+        plain, sandwich, *of_gains = estimates
         if self.errors == "plain":
             return plain
         # A single block's scores sum to zero, and say nothing of their spread.
         freedom = jnp.broadcast_to(self.spread.freedom, plain.shape)
         sandwich = jnp.where(freedom > 0, sandwich, jnp.nan)
-        return jnp.maximum(plain, sandwich) if self.errors == "robust" else sandwich
+        if self.errors != "robust":
+            return sandwich
+        # Each misses what another catches. With few spikes, the sandwich is often far too small.
+        return jnp.stack([plain, sandwich, *of_gains]).max(0)
+
+    def _verdict(self, test: significance.Test) -> tuple[Array, Array]:
+        """The p-values of tests whose last axis is the neurons, and the causes of any NaN."""
+        p_values, spread = self._reported(test.p_values()), self.spread
+
+        def each(by_neuron: Array) -> Array:
+            return jnp.broadcast_to(by_neuron, p_values.shape)
+
+        failures = [jnp.isnan(test.statistic), each(spread.spikes_each < _LEAST_SPIKES_EACH)]
+        failures.append(jnp.isnan(p_values))
+        if self.errors == "robust" and spread.gains is not None:
+            failures[-1] |= test.between_trials & each(spread.gains.freedom <= 0.5)
+            failures.append(test.slow & each(spread.gains.swamped > _SURE_OF_DRIFT))
+        causes = jnp.select(failures, [1 + index for index in range(len(failures))], 0)
+        return jnp.where(causes > 0, jnp.nan, p_values), causes
 
 
 @compiled
-def _variances(spread: Spread, contrasts: Array) -> tuple[Array, Array]:
-    def of_neuron(inputs: tuple[Spread, Array]) -> tuple[Array, Array]:
+def _variances(posterior: GLMPosterior, contrasts: Array) -> Array:
+    def of_neuron(inputs: tuple[Spread, Array]) -> list[Array]:
         return significance.variances(inputs[0], contrasts[:, inputs[1] % contrasts.shape[1]])
 
-    plain, sandwich = jax.lax.map(of_neuron, (spread, jnp.arange(len(spread.axes))))
-    return plain.T, sandwich.T
+    estimates = jax.lax.map(of_neuron, (posterior.spread, jnp.arange(len(posterior.mean))))
+    return posterior._reported([each.T for each in estimates])
 
 
 @compiled
 def _coefficient_tests(posterior: GLMPosterior) -> tuple[Array, Array]:
-    squares = posterior.mean.T**2
-    plain, sandwich = _variances(posterior.spread, jnp.eye(len(squares))[:, None])
-    p_values = posterior._reported(
-        significance.chi_squared_tail(squares / plain, 1.0),
-        significance.f_tail(squares / sandwich, 1.0, posterior.spread.freedom[None]),
-    )
-    errors = safe_sqrt(posterior._reported(plain, sandwich))
-    return errors, jnp.where(jnp.isfinite(errors), p_values, jnp.nan)
+    inputs = posterior.spread, posterior.mean
+    tests = jax.lax.map(lambda each: significance.coefficient_tests(*each), inputs)
+    return posterior._verdict(jax.tree.map(jnp.transpose, tests))
 
 
 @compiled
 def _wald_test(posterior: GLMPosterior, start: int, stop: int) -> WaldTest:
-    statistic, count, expected, shape = jax.vmap(
-        lambda spread, mean: significance.wald(spread, mean, slice(start, stop))
-    )(posterior.spread, posterior.mean)
-    p_value = posterior._reported(
-        significance.chi_squared_tail(statistic, count),
-        significance.f_tail(statistic / expected, shape, shape * posterior.spread.freedom),
+    test = jax.vmap(partial(significance.group_test, rows=slice(start, stop)))(
+        posterior.spread, posterior.mean
     )
-    return WaldTest(p_value, statistic, count, expected / count)
+    p_value, cause = posterior._verdict(test)
+    return WaldTest(p_value, test.statistic, test.count, test.by_sandwich[0] / test.count, cause)
+
+
+def _warn_of(causes: Int[Array, "*coefficient neuron"]) -> None:
+    """Only where a finite error bar might lead one to expect a p-value."""
+    if is_traced(causes):
+        return
+    by_neuron = np.asarray(causes).reshape(-1, causes.shape[-1])
+    for cause, reason in list(enumerate(_REASONS))[2:]:
+        if len(neurons := np.flatnonzero((by_neuron == cause).any(0))):
+            warn(f"Some p-values of neurons {listed(neurons)} are NaN, since {reason}.")
 
 
 def posterior_of(
@@ -174,33 +220,13 @@ def posterior_of(
         raise ValueError(f"errors must be one of {ERRORS}, not {errors!r}.")
     if errors in ("plain", "hc0") and block_duration is not None:
         raise ValueError(f"block_duration has no effect on errors={errors!r}. Leave out either.")
-    blocks = None if errors in ("plain", "hc0") else _blocks(data, block_duration)
+    robust = errors == "robust"
+    blocks = None if errors in ("plain", "hc0") else blocks_of(data, block_duration, robust)
     problem = model.regression(data, params)
     problem = replace(problem, design=problem.design.stored())
-    spread = jax.lax.map(
-        jax.checkpoint(lambda inputs: Laplace(problem, inputs[0], inputs[1], blocks).spread()),
-        (params.coefficients(), problem.neurons),
-    )
+    spread = spreads(problem, params.coefficients(), blocks, with_gains=robust)
     groups, means = model.feature_groups(data), _history_means(model, params)
     return GLMPosterior(params, spread, means, groups, problem.family, errors)
-
-
-def _blocks(data: Trials, duration: float | None) -> Blocks:
-    """Whole trials or, if they are few, equal parts of them. No block spans two trials."""
-    if duration is None:
-        wanted = min(_MOST_BLOCKS, math.sqrt(data.num_trials * data.num_bins))
-        per_trial = 1 if data.num_trials >= _ENOUGH_TRIALS else wanted / data.num_trials
-        length = math.ceil(data.num_bins / math.ceil(per_trial))
-    elif not isinstance(duration, int | float) or not duration >= data.bin_width:
-        raise ValueError(
-            f"block_duration is {duration!r}. Give a plain number of seconds, no less than one bin "
-            f"of {data.bin_width:g} s."
-        )
-    else:
-        length = round(min(duration / data.bin_width, data.num_bins))
-    per_trial = math.ceil(data.num_bins / length)
-    trial, time = jnp.indices(data.shape[:2]).reshape(2, -1)
-    return Blocks(trial * per_trial + time // length, data.num_trials * per_trial)
 
 
 def _history_means(model: GLMStructure, params: GLMParams) -> Float[Array, "feature neuron"]:

@@ -1,4 +1,4 @@
-"""Priors on a GLM's weights, in the user's own units. The bias is always free.
+"""Priors on a GLM's weights. All but the default are in the user's own units. The bias is free.
 
 A strength is one number, one for each weight, one for each neuron, or `(weight, neuron)`. A block
 is a named feature group, one source's coupling filter, or the own-history filter.
@@ -50,6 +50,26 @@ class Ridge(Prior):
     ) -> Array:
         precision = spread("precision", self.precision, len(weights), num_neurons)[:, neuron]
         return (safe_log(precision / (2 * math.pi), 0) - precision * weights**2).sum() / 2
+
+
+class WeakRidge(eqx.Module):
+    """The default: a ridge that follows each feature's own size, so that units do not matter.
+
+    The size is that of the feature's large departures from its mean, √(Σ x⁴ / Σ x²): about 1 for a
+    rare event, and 1.7 standard deviations for a Gaussian. Predictions extrapolate an input by as
+    much as its training range, and no further.
+
+    Args:
+        deviation: The prior standard deviation of what such a departure adds to the drive.
+    """
+
+    deviation: Float[Array, ""] = eqx.field(converter=as_float, default=2.0)
+
+    def __check_init__(self) -> None:
+        check_at_least("deviation", self.deviation, 0, strictly=True)
+
+    def for_sizes(self, sizes: Float[Array, "weight #neuron"]) -> Ridge:
+        return Ridge((sizes / self.deviation) ** 2)
 
 
 class Smooth(Prior):

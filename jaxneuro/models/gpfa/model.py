@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import check_at_least, check_size
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.checks import check_broadcasts, check_fewer_latents
+from jaxneuro.models.checks import check_broadcasts, check_fewer_latents, check_fitted_size
 from jaxneuro.models.gpfa import search
 from jaxneuro.models.gpfa.em import em_step
 from jaxneuro.models.gpfa.observations import observations_of, transformed
@@ -47,8 +47,10 @@ class GPFA(Model):
         converter=as_float, default=0.01, kw_only=True
     )
 
+    params_class: ClassVar = GPFAParams
     default_max_steps: ClassVar[int] = 1000
     accepts_real_values: ClassVar[bool] = True
+    takes_inputs: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         check_size("num_latents", self.num_latents)
@@ -63,6 +65,10 @@ class GPFA(Model):
                 f"params.loadings has shape {params.loadings.shape}, but num_latents is "
                 f"{self.num_latents}. From a batch of restarts, take one fit with jn.best."
             )
+
+    def check_params(self, params: Any) -> None:
+        super().check_params(params)
+        check_fitted_size("num_latents", self.num_latents, params.loadings.shape[-1])
 
     @checked
     def init(self, data: Trials, *, key: PRNGKeyArray) -> State:

@@ -14,15 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxneuro.data.checks import check_at_least, check_size
+from jaxneuro.data.checks import MAX_SIDE, MAX_STEPS, check_at_least, check_size
 from jaxneuro.data.trials import Trials
+from jaxneuro.models.checks import check_fitted_size, warn_of_unused_inputs
 from jaxneuro.models.lfads import training
 from jaxneuro.models.lfads.inference import LFADSPosterior, posterior_of
 from jaxneuro.models.lfads.losses import held_out_log_likelihood
 from jaxneuro.models.lfads.network import Sizes, new_network
 from jaxneuro.models.lfads.params import LFADSLatents, LFADSParams, scales_of
 from jaxneuro.models.lfads.windows import Batch, tiling_of, windows_of
-from jaxneuro.models.protocol import Info, Model, State, checked, sample_counts
+from jaxneuro.models.protocol import Info, Model, State, as_seen_by, checked, sample_counts
 from jaxneuro.numerics.densities import poisson_log_pmf
 from jaxneuro.numerics.recurrence import dot
 from jaxneuro.numerics.sampling import draw
@@ -84,6 +85,7 @@ class LFADS(Model):
     coordinated_dropout: Float[Array, ""] = _number(0.3)
     neuron_dropout: Float[Array, ""] = _number(0.25)
 
+    params_class: ClassVar = LFADSParams
     keeps_checkpoint: ClassVar[bool] = True
     search_ranges: ClassVar = {
         "learning_rate": (2e-3, 2e-2),
@@ -101,8 +103,9 @@ class LFADS(Model):
 
     def __check_init__(self) -> None:
         sizes = "encoder_size", "controller_size", "generator_size"
-        for name in ("num_factors", *sizes, "num_samples", "num_steps"):
-            check_size(name, getattr(self, name))
+        for name in ("num_factors", *sizes, "num_samples"):
+            check_size(name, getattr(self, name), at_most=MAX_SIDE)
+        check_size("num_steps", self.num_steps, at_most=MAX_STEPS)
         for name, unset in (("num_inferred_inputs", 0), ("window", None), ("batch_size", None)):
             if getattr(self, name) != unset:
                 check_size(name, getattr(self, name))
@@ -135,6 +138,22 @@ class LFADS(Model):
                 f"data has {given} inputs, but params was fitted with {params.num_known}. "
                 "Give the data the inputs of the fit, with data.with_inputs."
             )
+        warn_of_unused_inputs(params.num_known, data)
+
+    def check_params(self, params: Any) -> None:
+        super().check_params(params)
+        network = params.network
+        sizes = {
+            "num_factors": network.raw_factor_weights.shape[-1],
+            "generator_size": network.raw_factor_weights.shape[-2],
+            "encoder_size": network.forward_encoder.recurrent.shape[-2],
+            "num_inferred_inputs": 0,
+        }
+        if network.controller is not None:
+            sizes["num_inferred_inputs"] = network.controller.injection.shape[-2]
+            sizes["controller_size"] = network.controller.cell.recurrent.shape[-2]
+        for name, fitted in sizes.items():
+            check_fitted_size(name, getattr(self, name), fitted)
 
     @checked
     def init(self, data: Trials, *, key: PRNGKeyArray) -> State:
@@ -151,7 +170,9 @@ class LFADS(Model):
             self._window(data),
         )
         network = new_network(sizes, network_key)
-        params = LFADSParams(network, scales, sizes.window, bin_width=data.bin_width)
+        params = LFADSParams(
+            network, scales, sizes.window, bin_width=data.bin_width, input_origin=data.input_origin
+        )
         return self._state(params, data, training_key)
 
     @checked
@@ -206,7 +227,7 @@ class LFADS(Model):
         return latents, sample_counts(count_key, expected, like)
 
     def resume(self, params: LFADSParams, data: Trials) -> State:
-        return self._state(params, data, jax.random.key(0))
+        return self._state(params, as_seen_by(params, data), jax.random.key(0))
 
     def restore(self, checkpoint: State, fresh: State) -> State:
         """Other data starts a new schedule, since the old validation scores say nothing of it."""
@@ -241,9 +262,17 @@ class LFADS(Model):
         return {"num_skipped": state.optimizer.num_skipped, "best_step": state.optimizer.best_step}
 
     def remarks(self, diagnostics: dict[str, Array]) -> list[str]:
-        skipped = int(diagnostics["num_skipped"])
-        message = f"{skipped} updates were not finite and were skipped. Try a lower learning rate."
-        return [message] if skipped else []
+        remarks = []
+        if skipped := int(diagnostics["num_skipped"]):
+            remarks.append(
+                f"{skipped} updates were not finite and were skipped. Try a lower learning rate."
+            )
+        if diagnostics["best_step"] == 0:
+            remarks.append(
+                "Training never improved on validation data, so these are the starting weights. "
+                "Try a lower learning rate. The neurons may also share nothing to learn."
+            )
+        return remarks
 
     def restart_bytes(self, data: Trials) -> int:
         units = 2 * self.encoder_size + self.controller_size + self.generator_size

@@ -10,7 +10,7 @@ from jaxneuro.data.trials import Trials
 from jaxneuro.models.gamma_poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE
 from jaxneuro.models.lfads.network import Network
 from jaxneuro.models.lfads.windows import Batch
-from jaxneuro.models.protocol import Params
+from jaxneuro.models.protocol import InputParams
 from jaxneuro.numerics.densities import safe_divide, safe_sqrt
 from jaxneuro.numerics.moments import weighted_mean
 
@@ -51,7 +51,7 @@ def scales_of(data: Trials) -> Scales:
     )
 
 
-class LFADSParams(Params):
+class LFADSParams(InputParams):
     """`window` is the length, in bins, of what the network was trained on and is run on."""
 
     network: Network

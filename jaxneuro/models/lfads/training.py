@@ -67,6 +67,11 @@ def new_trainer(model: "LFADS", network: Network, data: Trials, key: PRNGKeyArra
 
 def _fingerprint(data: Trials) -> UInt32[Array, " neuron"]:
     total = fingerprints(data.counts) + 3 * fingerprints(1 - data.exposure)
+    # The same counts in other trials, or with other overlaps, are validated on other bins.
+    layout = data.in_trial * (1 + jnp.arange(data.num_bins))[None]
+    if data.overlap_starts is not None:
+        layout += data.overlap_starts[:, None]
+    total += 7 * fingerprints(layout[..., None])
     if data.inputs is not None and data.inputs.size:
         total += 5 * fingerprints(data.inputs.reshape(1, -1, 1))
     return total
@@ -143,7 +148,8 @@ def validated(model: "LFADS", state: State, data: Trials) -> tuple[State, Info]:
     gap = jnp.clip(trainer.step // 10, 1, _LONGEST_GAP)
     following = jnp.where(due & ~finished, trainer.step + gap, trainer.due)
     trainer = replace(trainer, due=following, best=best, best_step=best_step)
-    info = Info(best, remaining=jnp.where(finished, 0, jnp.inf), keep=improved)
+    remaining = jnp.where(finished, 0, jnp.inf)
+    info = Info(best, remaining=remaining, keep=improved, stalled=best_step == 0)
     return replace(state, optimizer=trainer), info
 
 

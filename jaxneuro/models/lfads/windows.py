@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxneuro.data.dealing import shuffled_rounds
+from jaxneuro.data.overlap import TICKS_PER_BIN, covered_bins
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.sampling import draw
 
@@ -44,16 +46,16 @@ def windows_of(
 
 
 class Tiling(NamedTuple):
-    """Trials are tiled by windows, and every tenth tile that holds data is kept for validation.
+    """Trials are tiled by windows, and one tile in ten that hold data is kept for validation.
 
     Attributes:
         trains: By trial and tile. A lone tile has to serve both for training and for validation.
-        withheld: The tiles that training never sees.
+        withheld: The bins that training never sees: those tiles, and their copies in other trials.
         validation: Flat positions of tiles, and −1 in spare places.
     """
 
     trains: Bool[Array, "trial tile"]
-    withheld: Bool[Array, "trial tile"]
+    withheld: Bool[Array, "trial time"]
     validation: Int[Array, " batch"]
 
     def validation_batch(self, data: Trials, length: int) -> Batch:
@@ -77,28 +79,39 @@ class Tiling(NamedTuple):
         starts = ((draws[1, chosen] - 0.5) * length).astype(int) + tiles * length
         starts = jnp.clip(starts, 0, jnp.maximum(data.lengths[trials] - length, 0))
         batch = windows_of(data, trials, starts, length)
-        if data.num_bins <= length:
+        if data.num_bins <= length and data.overlap_starts is None:
             return batch
         bins = starts[None] + jnp.arange(length)[:, None]
-        allowed = ~self.withheld[trials[None], bins // length][..., None]
+        allowed = ~self.withheld[trials[None], bins][..., None]
         return batch._replace(counts=batch.counts * allowed, exposure=batch.exposure * allowed)
 
 
 def tiling_of(data: Trials, length: int) -> Tiling:
     seen = jnp.pad(data.observed.any(-1), ((0, 0), (0, -data.num_bins % length)))
     filled = seen.reshape(len(data), -1, length).any(-1)
-    number = int(
-        np.clip(filled.size // _VALIDATE_EVERY, 1, max(_MOST_VALIDATION_BINS // length, 1))
-    )
-    distinct = jnp.clip(filled.sum() // _VALIDATE_EVERY, 1, number)
-    ranks = (jnp.arange(number) % distinct + 1) * filled.sum() // distinct
-    validation = jnp.searchsorted(filled.ravel().cumsum(), ranks, method="compare_all")
-    withheld = (
-        jnp.zeros(filled.size, bool).at[validation].set(filled.sum() > 1).reshape(filled.shape)
-    )
-    return Tiling(
-        filled & ~withheld, withheld, jnp.where(jnp.arange(number) < distinct, validation, -1)
-    )
+    validation = _validation_tiles(filled.ravel(), max(_MOST_VALIDATION_BINS // length, 1))
+    chosen = jnp.isin(jnp.arange(filled.size), validation) & (filled.sum() > 1)
+    withheld = chosen.reshape(filled.shape).repeat(length, 1)
+    if data.overlap_starts is not None:
+        trials, tiles = jnp.divmod(validation, filled.shape[1])
+        lengths = jnp.minimum(data.lengths[trials] - tiles * length, length) * (validation >= 0)
+        starts = data.overlap_starts[trials] + TICKS_PER_BIN * length * tiles
+        withheld |= covered_bins(data.overlap_starts, seen.shape[1], starts, lengths)
+    trains = (seen & ~withheld).reshape(len(data), -1, length).any(-1)
+    return Tiling(jnp.where(trains.any(), trains, filled), withheld, validation)
+
+
+def _validation_tiles(filled: Bool[Array, " tile"], most: int) -> Int[Array, " batch"]:
+    """The test set of `jn.split` among the filled tiles, thinned evenly if it would pass `most`."""
+    period, num_filled = _VALIDATE_EVERY, filled.sum()
+    numbers = shuffled_rounds(max(len(filled), period) // period * period, period)
+    tested = np.flatnonzero(numbers % period == period - 1)
+    places, num_rounds = jnp.arange(min(len(tested), most)), jnp.maximum(num_filled // period, 1)
+    distinct = jnp.minimum(num_rounds, most)
+    ranks = jnp.asarray(tested)[places % distinct * num_rounds // distinct]
+    ranks = jnp.where(num_filled < period, ranks * num_filled // period, ranks)
+    tiles = jnp.searchsorted(filled.cumsum(), ranks + 1, method="compare_all")
+    return jnp.where(places < distinct, tiles, -1)
 
 
 def overlapping_starts(num_bins: int, length: int) -> Int[np.ndarray, " window"]:

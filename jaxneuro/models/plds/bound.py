@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
+from jaxneuro.data.inputs import Origin
 from jaxneuro.models.plds.params import PLDSParams, Square
 from jaxneuro.models.plds.prior import Prior
 from jaxneuro.models.plds.sites import Emissions, Observations, Pass, Smoother
@@ -94,6 +95,8 @@ class Training(eqx.Module):
     loaded: Bool[Array, " neuron"]
     prior: Prior
     frozen: dict[str, Any]
+    input_mean: Float[Array, " feature"]
+    input_origin: Origin = eqx.field(static=True)
 
     @property
     def moves_origin(self) -> bool:
@@ -104,7 +107,11 @@ class Training(eqx.Module):
 
     def constrained(self, params: PLDSParams) -> PLDSParams:
         params = replace(params, loadings=params.loadings * self.loaded[:, None])
-        return replace(params, **self.frozen)
+        of_inputs: dict[str, Any] = {
+            "input_mean": self.input_mean,
+            "input_origin": self.input_origin,
+        }
+        return replace(params, **self.frozen | of_inputs)
 
     def free(self, params: PLDSParams) -> Change:
         """1 for each coordinate that may change, and 0 for the others."""

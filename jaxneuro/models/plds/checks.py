@@ -16,6 +16,7 @@ _AXES = {
     "initial_mean": ("latent",),
     "initial_covariance": ("latent", "latent"),
     "input_weights": ("latent", "feature"),
+    "input_mean": ("feature",),
 }
 
 
@@ -35,11 +36,11 @@ def check_arrays(owner: str, arrays: Mapping[str, Any], num_latents: int, data: 
     sizes["feature"] = 0 if data.inputs is None else data.inputs.shape[-1]
     for name in (name for name in _AXES if name in arrays):
         values, shape = arrays[name], tuple(sizes[axis] for axis in _AXES[name])
-        if name == "input_weights" and values.shape == (num_latents, 0):
+        if name.startswith("input_") and values.shape == (*shape[:-1], 0):
             continue
         if values.shape != shape:
             mend = "From a batch of restarts, take one fit with jn.best."
-            if name == "input_weights":
+            if name.startswith("input_"):
                 mend = "Give the data the inputs of the fit, with data.with_inputs."
             raise ValueError(
                 f"{name} in {owner} has shape {values.shape}, but the model and the data need "

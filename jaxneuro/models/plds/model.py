@@ -1,7 +1,8 @@
 """The Poisson linear dynamical system (Macke et al. 2011).
 
-latents[0] ~ Normal(initial_mean + input_weights @ inputs[0], initial_covariance)
-latents[t] ~ Normal(dynamics @ latents[t − 1] + input_weights @ inputs[t], dynamics_noise)
+drive[t] = input_weights @ (inputs[t] − input_mean)
+latents[0] ~ Normal(initial_mean + drive[0], initial_covariance)
+latents[t] ~ Normal(dynamics @ latents[t − 1] + drive[t], dynamics_noise)
 counts[t] ~ Poisson(exposure × bin_width × exp(loadings @ latents[t] + offset))
 """
 
@@ -17,7 +18,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import check_at_least, check_size
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.checks import check_fewer_latents
+from jaxneuro.models.checks import check_fewer_latents, check_fitted_size, warn_of_unused_inputs
 from jaxneuro.models.plds import beliefs, search
 from jaxneuro.models.plds.beliefs import PLDSPosterior
 from jaxneuro.models.plds.bound import Training, Whitened, evaluate, whitened
@@ -26,12 +27,16 @@ from jaxneuro.models.plds.em import maximized
 from jaxneuro.models.plds.information import fisher_scoring
 from jaxneuro.models.plds.params import PLDSParams, canonical
 from jaxneuro.models.plds.prior import Prior
-from jaxneuro.models.plds.sites import converged, observations_of, starting_sites
+from jaxneuro.models.plds.sites import centered_inputs, converged, observations_of, starting_sites
 from jaxneuro.models.plds.start import distinct_neurons, starting_params
-from jaxneuro.models.protocol import Info, Model, State, checked, sample_counts
+from jaxneuro.models.protocol import Info, Model, State, as_seen_by, checked, sample_counts
 from jaxneuro.numerics.densities import poisson_log_pmf
+from jaxneuro.numerics.moments import weighted_mean
 from jaxneuro.numerics.sampling import draw
-from jaxneuro.numerics.tracing import as_float
+from jaxneuro.numerics.state_space.stationary import stationary_covariance
+from jaxneuro.numerics.tracing import array_module, as_float
+
+_AT_REST = {"offset", "initial_mean"}  # Their meaning depends on `input_mean`.
 
 
 def _as_arrays(frozen: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -58,6 +63,7 @@ class PLDS(Model):
     stability: Float[Array, ""] = eqx.field(converter=as_float, default=1.0, kw_only=True)
     frozen: dict[str, Any] = eqx.field(converter=_as_arrays, default_factory=dict, kw_only=True)
 
+    params_class: ClassVar = PLDSParams
     default_max_steps: ClassVar[int] = 1000
     default_tol: ClassVar[float] = 1e-5
     unrolls_advance: ClassVar[bool] = False
@@ -72,7 +78,10 @@ class PLDS(Model):
     def freeze(self, params: PLDSParams, *names: str) -> "PLDS":
         """This model, with the named parameters held at their values in `params`."""
         check_names(dict.fromkeys(names))
-        return replace(self, frozen=self.frozen | {name: getattr(params, name) for name in names})
+        frozen = {name: getattr(params, name) for name in names}
+        if frozen.keys() & {*_AT_REST, "input_mean"} and params.input_mean.size:
+            frozen["input_mean"] = params.input_mean + as_float(params.input_origin or 0)
+        return replace(self, frozen=self.frozen | frozen)
 
     def check(self, data: Trials, params: Any = None) -> None:
         super().check(data, params)
@@ -81,10 +90,16 @@ class PLDS(Model):
         else:
             check_arrays("params", vars(params), self.num_latents, data)
         check_arrays("frozen", self.frozen, self.num_latents, data)
+        if (weights := self._input_weights(params)) is not None:
+            warn_of_unused_inputs(weights.shape[-1], data)
+
+    def check_params(self, params: Any) -> None:
+        super().check_params(params)
+        check_fitted_size("num_latents", self.num_latents, params.dynamics.shape[-1])
 
     @checked
     def init(self, data: Trials, *, key: PRNGKeyArray) -> State:
-        training = self._training(data, self.frozen.get("input_weights"))
+        training = self._training(data, self._input_mean(data, None))
         return _state(starting_params(training, self.num_latents, data.bin_width, key), training)
 
     @checked
@@ -127,7 +142,7 @@ class PLDS(Model):
         later = _log_normal(noise, params.dynamics_noise)
         of_latents = jnp.where(data.in_trial, jnp.hstack([first, later]), 0).sum()
         of_counts = poisson_log_pmf(data.counts, _expected(params, latents) * data.exposure).sum()
-        return of_counts + of_latents + self._training(data, params.input_weights).log_prior(params)
+        return of_counts + of_latents + self._training(data, params.input_mean).log_prior(params)
 
     @checked
     def infer(
@@ -150,15 +165,16 @@ class PLDS(Model):
     def forecast(
         self, params: PLDSParams, data: Trials, num_bins: int, *, inputs: ArrayLike | None = None
     ) -> PLDSPosterior:
-        """The `num_bins` after each trial's end. `inputs` are theirs, and by default zero."""
+        """The `num_bins` after each trial's end. `inputs` are theirs, by default `input_mean`."""
         check_size("num_bins", num_bins)
         shape = (len(data), num_bins, params.input_weights.shape[-1])
-        inputs = as_float(np.zeros(shape) if inputs is None else inputs)
-        if inputs.shape not in (shape, shape[1:]):
-            raise ValueError(
-                f"inputs has shape {inputs.shape}, not (trial, num_bins, feature) = {shape}."
-            )
-        return self._forecast(params, data, jnp.broadcast_to(inputs, shape))
+        if inputs is None:
+            return self._forecast(params, data, jnp.zeros(shape))
+        if (given := np.shape(inputs)) not in (shape, shape[1:]):
+            raise ValueError(f"inputs has shape {given}, not (trial, num_bins, feature) = {shape}.")
+        inputs = array_module(inputs).broadcast_to(inputs, shape)
+        inputs = as_float(inputs - np.array(params.input_origin or 0, ndmin=3))
+        return self._forecast(params, data, inputs - params.input_mean[None, None])
 
     @checked
     def predict(
@@ -187,7 +203,10 @@ class PLDS(Model):
         return latents, sample_counts(count_key, _expected(params, latents), like)
 
     def resume(self, params: PLDSParams, data: Trials) -> State:
-        training = self._training(data, self.frozen.get("input_weights", params.input_weights))
+        data = as_seen_by(params, data)
+        training = self._training(data, self._input_mean(data, params))
+        if params.input_mean.shape == training.input_mean.shape:
+            params = params.about(training.input_mean)
         return _state(training.constrained(params), training)
 
     def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
@@ -208,7 +227,8 @@ class PLDS(Model):
         return following, Info(model.emissions.bound(result).sum() + at.log_prior)
 
     def finalize(self, state: State, data: Trials) -> PLDSParams:
-        return replace(self._canonical(state.params), **self.frozen)
+        frozen = self.frozen | {"input_mean": state.params.input_mean}
+        return replace(self._canonical(state.params), **frozen)
 
     def restart_bytes(self, data: Trials) -> int:
         per_bin = 24 * data.num_neurons + 6 * self.num_latents**2
@@ -220,23 +240,42 @@ class PLDS(Model):
         return beliefs.forecast(params, self._whitened(params, data), data.lengths, inputs)
 
     def _canonical(self, params: PLDSParams) -> PLDSParams:
-        """Any frozen parameter but the offset fixes the basis, or part of it."""
-        return params if self.frozen.keys() - {"offset"} else canonical(params)
+        """Any frozen parameter of the latents fixes their basis, or part of it."""
+        return params if self.frozen.keys() - {"offset", "input_mean"} else canonical(params)
 
     def _whitened(self, params: PLDSParams, data: Trials) -> Whitened:
-        return whitened(
-            params, observations_of(data, params.input_weights.size > 0), self.method == "laplace"
-        )
+        return whitened(params, observations_of(data, params.input_mean), self.method == "laplace")
 
-    def _training(self, data: Trials, input_weights: Array | None) -> Training:
-        observations = observations_of(data, input_weights is None or input_weights.size > 0)
+    def _input_weights(self, params: PLDSParams | None) -> Array | None:
+        return self.frozen.get("input_weights", None if params is None else params.input_weights)
+
+    def _input_mean(self, data: Trials, params: PLDSParams | None) -> Float[Array, " feature"]:
+        """The training mean, wherever the other parameters are free to make up for it."""
+        weights = self._input_weights(params)
+        if data.inputs is None or (weights is not None and not weights.size):
+            return jnp.zeros(0)
+        zero = -as_float(np.broadcast_to(data.input_origin or 0, data.inputs.shape[-1:]))
+        if self.frozen.keys() & {*_AT_REST, "input_mean"}:
+            return zero + self.frozen.get("input_mean", 0)
+        mean = weighted_mean(data.inputs, data.in_trial)
+        if "dynamics" not in self.frozen:
+            return mean
+        # An integrator never settles, so its inputs have a true zero.
+        stable = stationary_covariance(self.frozen["dynamics"], jnp.eye(self.num_latents))[1]
+        return jnp.where(stable, mean, zero)
+
+    def _training(self, data: Trials, input_mean: Float[Array, " feature"]) -> Training:
+        observations = observations_of(data, input_mean)
         in_trial = data.in_trial.T[None].astype(data.counts.dtype)
         squares = (observations.inputs**2).sum((1, 2)) / in_trial.sum()
         size = self.num_latents
         prior = Prior(
             size * self.stability, size / self.loading_scale**2, jnp.where(squares > 0, squares, 1)
         )
-        return Training(observations, in_trial, distinct_neurons(observations), prior, self.frozen)
+        loaded = distinct_neurons(observations)
+        return Training(
+            observations, in_trial, loaded, prior, self.frozen, input_mean, data.input_origin
+        )
 
 
 def _state(params: PLDSParams, training: Training) -> State:
@@ -245,8 +284,7 @@ def _state(params: PLDSParams, training: Training) -> State:
 
 
 def _drive(params: PLDSParams, data: Trials) -> Float[Array, "trial time latent"]:
-    inputs = data.inputs if params.input_weights.size else None
-    return (data.counts[..., :0] if inputs is None else inputs) @ params.input_weights.T
+    return centered_inputs(data, params.input_mean) @ params.input_weights.T
 
 
 def _log_normal(

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float
 
-from jaxneuro.models.protocol import Params
+from jaxneuro.data.inputs import Origin
+from jaxneuro.models.protocol import InputParams
+from jaxneuro.numerics.eigenvalues import eigenvalues
 from jaxneuro.numerics.linear import column_signs, symmetric
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.state_space.stationary import stationary_covariance
@@ -29,13 +31,14 @@ class Modes(NamedTuple):
     frequencies: Float[Array, " latent"]
 
 
-class PLDSParams(Params):
+class PLDSParams(InputParams):
     """`dynamics`, its noise covariance and `input_weights` are per bin.
 
     Attributes:
         loadings, offset: From latents to log spikes per second.
         initial_mean, initial_covariance: Of a trial's first bin. By default 0 and the identity.
         input_weights: By default there are none, and inputs are ignored.
+        input_mean: The inputs at which the latents settle at 0. A fit takes the training mean.
     """
 
     dynamics: Square
@@ -45,6 +48,7 @@ class PLDSParams(Params):
     initial_mean: Float[Array, " latent"]
     initial_covariance: Square
     input_weights: Float[Array, "latent feature"]
+    input_mean: Float[Array, " feature"]
 
     def __init__(
         self,
@@ -55,8 +59,10 @@ class PLDSParams(Params):
         initial_mean: ArrayLike | None = None,
         initial_covariance: ArrayLike | None = None,
         input_weights: ArrayLike | None = None,
+        input_mean: ArrayLike | None = None,
         *,
         bin_width: float = 1.0,
+        input_origin: Origin = (),
     ) -> None:
         self.dynamics, self.dynamics_noise = as_float(dynamics), as_float(dynamics_noise)
         self.loadings, self.offset = as_float(loadings), as_float(offset)
@@ -68,7 +74,10 @@ class PLDSParams(Params):
         self.input_weights = as_float(
             np.zeros((size, 0)) if input_weights is None else input_weights
         )
-        self.bin_width = bin_width
+        if input_mean is None or not np.size(input_mean):
+            input_mean = np.zeros(np.delete(self.input_weights.shape, -2))
+        self.input_mean = as_float(input_mean)
+        self.bin_width, self.input_origin = bin_width, input_origin
 
     @property
     def num_neurons(self) -> int:
@@ -91,6 +100,20 @@ class PLDSParams(Params):
             input_weights=inverse @ self.input_weights,
         )
 
+    def about(self, input_mean: Float[Array, " feature"]) -> "PLDSParams":
+        """The same model of the spikes, with latents that settle at 0 under these inputs."""
+        if not self.input_weights.size:
+            return self
+        push = self.input_weights @ (input_mean - self.input_mean)
+        stable = stationary_covariance(self.dynamics, self.dynamics_noise)[1]
+        rest = jnp.linalg.solve(jnp.eye(len(push)) - jnp.where(stable, self.dynamics, 0), push)
+        return replace(
+            self,
+            offset=self.offset + self.loadings @ rest,
+            initial_mean=self.initial_mean + push - rest,
+            input_mean=input_mean,
+        )
+
 
 def canonical(params: PLDSParams) -> PLDSParams:
     """Latents with identity stationary covariance, and orthogonal loadings of falling length."""
@@ -102,7 +125,7 @@ def canonical(params: PLDSParams) -> PLDSParams:
 
 @compiled
 def _modes(dynamics: Float[Array, "*restart latent latent"], bin_width: float) -> Modes:
-    values = jnp.linalg.eigvals(dynamics)
+    values = eigenvalues(dynamics)
     values = jnp.take_along_axis(values, jnp.lexsort((-values.imag, -abs(values))), -1)
     decay_times = bin_width / jnp.log(1 / abs(values))
     return Modes(values, decay_times, abs(jnp.angle(values)) / (2 * jnp.pi * bin_width))

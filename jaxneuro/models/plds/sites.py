@@ -48,9 +48,15 @@ class Observations(NamedTuple):
         return self.exposure * jnp.exp(jnp.where(self.exposure == 0, 0, log_rates))
 
 
-def observations_of(data: Trials, with_inputs: bool) -> Observations:
-    fractions, seen = data.exposure_factors()
-    inputs = data.inputs if with_inputs and data.inputs is not None else data.counts[..., :0]
+def centered_inputs(data: Trials, mean: Float[Array, " feature"]) -> Array:
+    """With no features where `mean` has none, and 0 at padding."""
+    if data.inputs is None or not mean.size:
+        return data.counts[..., :0]
+    return jnp.where(data.in_trial[..., None], data.inputs - mean[None, None], 0)
+
+
+def observations_of(data: Trials, input_mean: Float[Array, " feature"]) -> Observations:
+    (fractions, seen), inputs = data.exposure_factors(), centered_inputs(data, input_mean)
     arrays = (data.counts, fractions * data.bin_width, inputs)
     counts, duration, inputs = (array.T for array in arrays)
     return Observations(counts, duration, seen, inputs)

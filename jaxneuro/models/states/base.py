@@ -2,16 +2,16 @@
 
 import abc
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from jaxneuro.data.checks import check_at_least, check_size
+from jaxneuro.data.checks import MAX_SIDE, check_at_least, check_size
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.checks import check_broadcasts
+from jaxneuro.models.checks import check_broadcasts, check_fitted_size
 from jaxneuro.models.gamma_poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE
 from jaxneuro.models.protocol import Model, Params, State, checked, sample_counts
 from jaxneuro.models.states.emissions import Baseline, baseline_of, spikes_and_seconds_by_state
@@ -54,8 +54,10 @@ class StateModel(Model):
         converter=as_float, default=DEFAULT_RATE, kw_only=True
     )
 
+    takes_inputs: ClassVar[bool] = False
+
     def __check_init__(self) -> None:
-        check_size("num_states", self.num_states)
+        check_size("num_states", self.num_states, at_most=MAX_SIDE)
         # Below 1 the density is infinite at a zero rate, so there is no mode to find.
         check_at_least("concentration", self.concentration, 1)
         check_at_least("rate", self.rate, 0)
@@ -104,6 +106,11 @@ class StateModel(Model):
                 f"params.rates has shape {params.rates.shape}, but num_states={self.num_states} "
                 f"needs {shape}. From a batch of restarts, take one fit with jn.best."
             )
+
+    def check_params(self, params: Any) -> None:
+        super().check_params(params)
+        if params.rates.ndim > 1:
+            check_fitted_size("num_states", self.num_states, params.rates.shape[-2])
 
     def resume(self, params: Any, data: Trials) -> State:
         return State(params, cache=baseline_of(data))

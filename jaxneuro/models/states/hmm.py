@@ -5,7 +5,7 @@ state[t] ~ Categorical(transitions[state[t − 1]])
 counts[t, n] ~ Poisson(rates[state[t], n] × observed seconds)
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -79,6 +79,8 @@ class PoissonHMM(StateModel):
     allowed_initial: Bool[Array, " state"] | None = eqx.field(
         converter=_as_mask, default=None, kw_only=True
     )
+
+    params_class: ClassVar = HMMParams
 
     def __check_init__(self) -> None:
         for name, lowest in (("transition_concentration", 1), ("stickiness", 0)):

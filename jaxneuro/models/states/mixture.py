@@ -4,7 +4,7 @@ state[t] ~ Categorical(weights)
 counts[t, n] ~ Poisson(rates[state[t], n] × observed seconds)
 """
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
@@ -50,6 +50,8 @@ class PoissonMixture(StateModel):
 
     method: Literal["em", "coordinate_ascent"] = eqx.field(static=True, default="em")
     weights: Float[Array, " state"] | None = eqx.field(converter=as_float_or_none, default=None)
+
+    params_class: ClassVar = MixtureParams
 
     def __check_init__(self) -> None:
         if self.method not in ("em", "coordinate_ascent"):

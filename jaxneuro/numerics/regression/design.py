@@ -65,7 +65,7 @@ class Chunk(NamedTuple):
         return coefficients[:, self.shared.shape[1] :][:, : self.own.shape[1]]
 
 
-class Design(eqx.Module):
+class ChunkedDesign(eqx.Module):
     """Features in the order: `shared`, coupling (by source, then function), own history.
 
     The exposure of an entry is `exposure` times its neuron's `observed`.
@@ -97,13 +97,13 @@ class Design(eqx.Module):
     def num_features(self) -> int:
         return self.num_shared + self.num_own
 
-    def with_mean_counts(self, mean_counts: Float[Array, " neuron"]) -> "Design":
+    def with_mean_counts(self, mean_counts: Float[Array, " neuron"]) -> "ChunkedDesign":
         """The same design, with unknown counts standing at these."""
         history = self.history and replace(self.history, mean_counts=mean_counts)
         refractory = self.refractory and replace(self.refractory, mean_counts=mean_counts)
         return replace(self, history=history, refractory=refractory)
 
-    def stored(self) -> "Design":
+    def stored(self) -> "ChunkedDesign":
         """The same design with its history features computed once, if they are small enough."""
         width = self.num_shared + self.num_own * self.num_neurons
         if self.history is None or len(self.counts) * width > _STORED_ENTRIES:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxneuro.numerics.linear import sum_of_outer_products
-from jaxneuro.numerics.regression.design import Chunk, Design
+from jaxneuro.numerics.regression.design import Chunk, ChunkedDesign
 from jaxneuro.numerics.regression.families import Family, dispersion_log_prior
 from jaxneuro.numerics.regression.sparsity import Sparsity
 
@@ -34,7 +34,7 @@ class Regression(eqx.Module):
         free: False for weights that are held at zero.
     """
 
-    design: Design
+    design: ChunkedDesign
     family: Family = eqx.field(static=True)
     spikes: Float[Array, " neuron"]
     exposed: Float[Array, " neuron"]

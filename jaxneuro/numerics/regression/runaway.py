@@ -1,61 +1,91 @@
-"""Find weights that have no finite optimum."""
+"""Find weights that have no finite optimum.
 
-from collections.abc import Callable
+They are those of a combination of features that varies only in bins which the fit has silenced.
+Going further along it always raises the likelihood. One feature at its extreme is such a
+combination, and so are all the categories together where the baseline one is silent.
+"""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
+from jaxneuro.numerics.densities import positive, safe_divide, safe_sqrt
+from jaxneuro.numerics.linear import sum_of_outer_products
 from jaxneuro.numerics.regression.design import Chunk
 from jaxneuro.numerics.regression.geometry import Geometry
 from jaxneuro.numerics.regression.objective import Coefficients, Regression
 
-_SUPPRESSION = 1e-3
+_SILENCED = 1e-3  # Of the variance of a count at the neuron's mean.
+_NEGLIGIBLE = 1e-3  # Of the variance of a standardised combination.
 
 
 def runaway_weights(
     problem: Regression, geometry: Geometry, point: Coefficients
 ) -> Bool[Array, "neuron feature"]:
-    """Weights with no prior, on a feature that is at its extreme whenever the neuron fires.
-
-    Silencing the neuron at every other value of such a feature always raises the likelihood.
-    """
-
-    def of_chunk(chunk: Chunk) -> tuple[Array, Array, Array]:
-        unused = jnp.where(chunk.in_use, 0, jnp.inf)
-        own = chunk.own_slopes(point)
-
-        def extreme(reduce: Callable, bar: Array) -> Array:
-            columns = [jnp.tile(reduce(chunk.shared + bar, 0), (problem.design.num_neurons, 1))]
-            if own is not None:
-                columns.append(reduce(own + bar[:, None], 0).T)
-            return jnp.hstack(columns)
-
-        sums = chunk.correlate(chunk.counts, point)[:, :-1]
-        return sums, extreme(jnp.max, -unused), extreme(jnp.min, unused)
-
-    def combine(old: tuple, new: tuple) -> tuple[Array, Array, Array]:
-        return old[0] + new[0], jnp.maximum(old[1], new[1]), jnp.minimum(old[2], new[2])
-
-    def search() -> Array:
-        sums, highest, lowest = problem.design.total(of_chunk, combine=combine)
-        at_spikes = sums / problem.spikes[:, None]
-        near = [
-            abs(at_spikes - edge) < _SUPPRESSION * abs(geometry.centers - edge)
-            for edge in (highest, lowest)
-        ]
-        return (near[0] | near[1]) & ~held & (highest > lowest)
-
+    """A weight under any prior is never one."""
     held = geometry.stiffness[:, None] * jnp.diagonal(geometry.prior)[None] + geometry.excess > 0
     if problem.sparsity is not None:
         held |= problem.split(problem.sparsity.lasso + problem.sparsity.group_lasso)[0] > 0
     if problem.free is not None:
         held |= ~problem.free
-    suspect = jax.lax.cond(held.all(), lambda: jnp.array(False), lambda: _silences(problem, point))
-    return jax.lax.cond(suspect, search, lambda: jnp.zeros_like(held))
+    if not held.size:
+        return held
+
+    def suspects() -> Bool[Array, " neuron"]:
+        return problem.design.total(
+            lambda chunk: _silenced(problem, chunk, point, problem.neurons).any(0),
+            combine=jnp.logical_or,
+        )
+
+    def examine(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        flags, waiting = carry
+        neuron = waiting.argmax()
+        found = _of_neuron(problem, point[neuron], neuron, geometry.centers[neuron], ~held[neuron])
+        return flags.at[neuron].set(found), waiting.at[neuron].set(False)
+
+    def search() -> Array:
+        start = jnp.zeros_like(held), suspects() & ~held.all(1) & ~problem.silent
+        return jax.lax.cond(
+            start[1].any(),  # Or XLA would hoist a lone neuron's work out of an idle loop.
+            lambda: jax.lax.while_loop(lambda carry: carry[1].any(), examine, start)[0],
+            lambda: start[0],
+        )
+
+    return jax.lax.cond(held.all(), lambda: jnp.zeros_like(held), search)
 
 
-def _silences(problem: Regression, point: Coefficients) -> Bool[Array, ""]:
-    """Whether the fit all but silences some neuron in some bin. This costs one product."""
-    lowest = problem.design.total(lambda chunk: chunk.drive(point).min(0), combine=jnp.minimum)
-    return (problem.family.mean(lowest) < 10 * _SUPPRESSION * problem.mean_counts).any()
+def _silenced(
+    problem: Regression, chunk: Chunk, point: Coefficients, neurons: Array
+) -> Bool[Array, "bin neuron"]:
+    """The bins whose count the fit is all but sure of."""
+    means, usual = problem.family.mean(chunk.drive(point)), problem.mean_counts[None, neurons]
+    if problem.family.name == "bernoulli":
+        means, usual = means * (1 - means), usual * (1 - usual)
+    return (means < _SILENCED * usual) & (chunk.exposure > 0)
+
+
+def _of_neuron(
+    problem: Regression,
+    point: Float[Array, " coefficient"],
+    neuron: Array,
+    center: Float[Array, " feature"],
+    free: Bool[Array, " feature"],
+) -> Bool[Array, " feature"]:
+    def products(chunk: Chunk) -> tuple[Array, Array]:
+        rows = (chunk.features(point) - center[None]) * free[None]
+        rows = jnp.pad(rows, ((0, 0), (0, 1)), constant_values=1) * (chunk.exposure > 0)
+        heard = ~_silenced(problem, chunk, point[None], neuron[None])
+        return sum_of_outer_products(rows, rows), sum_of_outer_products(rows * heard, rows)
+
+    everywhere, heard = problem.design.total(products, neuron[None], copies=True)
+    gains = safe_divide(jnp.ones(()), safe_sqrt(jnp.diagonal(everywhere)), 0.0)
+    values, vectors = jnp.linalg.eigh(everywhere * gains[:, None] * gains[None])
+    varies = values > _NEGLIGIBLE
+    whitening = vectors * (varies * jax.lax.rsqrt(positive(values)))[None]
+    heard = whitening.T @ (heard * gains[:, None] * gains[None]) @ whitening
+    shares, rotation = jnp.linalg.eigh(heard + jnp.diag(~varies))
+    # The directions come first, so the first columns of Q are an orthonormal basis for them.
+    found = shares < _NEGLIGIBLE
+    basis = jnp.linalg.qr((whitening @ rotation * found[None])[:-1])[0]
+    involvement = (basis**2 * found[None, : basis.shape[1]]).sum(1)
+    return free & (involvement > 0.5 / free.sum())

@@ -19,19 +19,24 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxneuro.numerics.densities import safe_divide
 from jaxneuro.numerics.linear import sum_of_outer_products
 from jaxneuro.numerics.regression.design import Chunk
+from jaxneuro.numerics.regression.gains import Gains, Stretches, drift_of, pooled_gains
 from jaxneuro.numerics.regression.identification import Frame, Square, curvature_in, frame_of
 from jaxneuro.numerics.regression.objective import Regression
 
 # A bin with no surprise and under this share of the usual information may have been silenced by a
 # runaway weight, so it cannot vouch that a weight is finite.
 _SILENCED = 0.1
+_LEAST_PRIOR = 0.02  # In spikes' worth of information about a weight.
 
 
 class Blocks(NamedTuple):
-    """Sets of bins that are independent of one another."""
+    """Sets of bins that are independent of one another. A cell lies in one block and one trial."""
 
-    of_bin: Int[Array, " bin"]
-    number: int
+    cell_of_bin: Int[Array, " bin"]
+    block_of_cell: Int[Array, " cell"]
+    trial_of_cell: Int[Array, " cell"]
+    num_blocks: int
+    num_trials: int
 
 
 class Spread(NamedTuple):
@@ -40,17 +45,21 @@ class Spread(NamedTuple):
     Attributes:
         axes: The identified columns are a root of the Laplace covariance. The rest are directions
             that nothing determines. The rows of coefficients that are held fixed are zero.
-        inflation: The robust covariance, in units of the identified axes.
-        freedom: The degrees of freedom with which `inflation` is known.
+        sandwich: The robust covariance, in units of the identified axes.
+        freedom: The degrees of freedom with which `sandwich` is known.
         center, scale: The features' means, and a natural unit for each centred coefficient.
+        spikes_each: The spikes for each weight that no prior holds back.
+        gains: In the units of `sandwich`.
     """
 
     axes: Float[Array, "*neuron coefficient axis"]
     identified: Bool[Array, "*neuron axis"]
-    inflation: Float[Array, "*neuron axis axis"]
+    sandwich: Float[Array, "*neuron axis axis"]
     freedom: Float[Array, "*neuron"]
     center: Float[Array, "*neuron coefficient"]
     scale: Float[Array, "*neuron coefficient"]
+    spikes_each: Float[Array, "*neuron"]
+    gains: Gains | None = None
 
 
 class _Bins(NamedTuple):
@@ -58,7 +67,7 @@ class _Bins(NamedTuple):
 
     rows: Float[Array, "bin coefficient"]
     exposure: Float[Array, "bin 1"]
-    block: Int[Array, " bin"]
+    cell: Int[Array, " bin"]
     slopes: Float[Array, "bin drive_and_dispersion"]
     bends: Float[Array, "bin drive_and_dispersion"]
     dispersion_bend: Float[Array, ""]
@@ -92,21 +101,21 @@ class Laplace(NamedTuple):
         curvature = self._total(lambda bins: self._curvature(bins, center, frame.basis))
         return frame.log_volume(curvature[:-1] + self._prior_curvature(frame.basis))
 
-    def spread(self) -> Spread:
-        center, frame = self._frame()
+    def spread(self) -> tuple[Spread, Stretches | None, Stretches | None, Array | None]:
+        """With blocks, also their sums, those of the trials, and the blocks' numbers of bins."""
+        (center, frame), blocks = self._frame(), self.blocks
         basis, size = frame.basis * frame.identified[None], len(center)
 
-        def of_bins(bins: _Bins) -> tuple[Array, Array, Array]:
-            scores = self._rows(bins, center, basis) * bins.slopes[:, :1]
-            scores = jnp.hstack([scores, bins.slopes[:, 1:], bins.exposure > 0])
-            if self.blocks is None:
-                scores = sum_of_outer_products(scores, scores)
-            else:
-                scores = jax.ops.segment_sum(scores, bins.block, self.blocks.number)
-            return self._curvature(bins, center, basis), bins.dispersion_bend, scores
+        def of_bins(bins: _Bins) -> tuple[Array, Array, Array, Any]:
+            rows, slopes = self._rows(bins, center, basis), bins.slopes[:, :1]
+            scores = jnp.hstack([rows * slopes, bins.slopes[:, 1:], bins.exposure > 0])
+            curvatures = self._curvature(bins, center, basis), bins.dispersion_bend
+            if blocks is None:
+                return *curvatures, sum_of_outer_products(scores, scores), None
+            terms = scores, Stretches(rows * bins.bends[:, :1], bins.bends[:, 0], slopes[:, 0])
+            return *curvatures, *_summed(terms, bins.cell, len(blocks.block_of_cell))
 
-        curvature, dispersion_bend, scores = self._total(of_bins)
-        scatter = scores if self.blocks is None else sum_of_outer_products(scores, scores)
+        curvature, dispersion_bend, scatter, cells = self._total(of_bins)
 
         # Profile out the dispersion. Near the Poisson limit its curvature is lost to rounding.
         leverage = curvature[-1] / jnp.maximum(dispersion_bend, 1)
@@ -115,19 +124,28 @@ class Laplace(NamedTuple):
         hessian = frame.completed(curvature[:-1] + prior - jnp.outer(leverage, curvature[-1]))
         factor = jnp.linalg.cholesky(hessian)
         root = jax.scipy.linalg.solve_triangular(factor, jnp.eye(size), lower=True).T
+        # Fitting shrinks the scores, by as many coefficients as the prior leaves to the data.
+        num_fitted = frame.identified.sum() - (root * (prior @ root)).sum()
 
-        freedom = scatter[-1, -1]
-        if self.blocks is not None:
-            num_bins = scores[:, -1].sum()
-            freedom = safe_divide(num_bins**2, freedom, 0.0) - 1  # Unequal blocks count as fewer.
-            # Fitting shrinks the scores, by as many coefficients as the prior leaves to the data.
-            num_fitted = frame.identified.sum() - (root * (prior @ root)).sum()
+        freedom, sums = scatter[-1, -1], (None, None, None)
+        if blocks is not None:
+            scores = _summed(scatter, blocks.block_of_cell, blocks.num_blocks)
+            scatter, num_bins = sum_of_outer_products(scores, scores), scores[:, -1].sum()
+            # Unequal blocks count as fewer.
+            freedom = safe_divide(num_bins**2, scatter[-1, -1], 0.0) - 1
             spare = jnp.maximum(num_bins - num_fitted - self.problem.family.has_dispersion, 1)
             scatter *= safe_divide(freedom + 1, freedom, 1.0) * (num_bins - 1) / spare
-        inflation = root.T @ (profile @ scatter[:-1, :-1] @ profile.T + prior) @ root
+            cells = Stretches(cells.loadings @ root, cells.information.clip(0), cells.residuals)
+            by_block = _summed(cells, blocks.block_of_cell, blocks.num_blocks)
+            sums = by_block, _summed(cells, blocks.trial_of_cell, blocks.num_trials), scores[:, -1]
+        sandwich = root.T @ (profile @ scatter[:-1, :-1] @ profile.T + prior) @ root
         axes = frame.basis @ root * self.movable[:, None]
         axes = axes.at[-1].add(-center @ axes)
-        return Spread(axes, frame.identified, inflation, freedom, center, frame.scale)
+        spikes = self.problem.spikes[self.neuron]
+        holds = jnp.diagonal(self._prior_curvature(jnp.diag(frame.scale))) * spikes > _LEAST_PRIOR
+        spikes_each = spikes / (self.movable & ~holds)[:-1].sum()
+        spread = Spread(axes, frame.identified, sandwich, freedom, center, frame.scale, spikes_each)
+        return spread, *sums
 
     @property
     def _sparsity(self) -> Any:
@@ -172,17 +190,17 @@ class Laplace(NamedTuple):
 
     def _total(self, summand: Callable[[_Bins], Any]) -> Any:
         design = self.problem.design
-        # Each bin's block rides in front of its features, so that it is chunked with them.
-        labels = jnp.zeros(len(design.shared)) if self.blocks is None else self.blocks.of_bin
+        # Each bin's cell rides in front of its features, so that it is chunked with them.
+        labels = jnp.zeros(len(design.shared)) if self.blocks is None else self.blocks.cell_of_bin
         design = replace(design, shared=jnp.column_stack([labels, design.shared]))
 
         def of_chunk(chunk: Chunk) -> Any:
-            block = chunk.shared[:, 0].astype(jnp.int32)
-            return summand(self._bins(chunk._replace(shared=chunk.shared[:, 1:]), block))
+            cell = chunk.shared[:, 0].astype(jnp.int32)
+            return summand(self._bins(chunk._replace(shared=chunk.shared[:, 1:]), cell))
 
         return design.total(of_chunk, self.neuron[None], copies=True)
 
-    def _bins(self, chunk: Chunk, block: Array) -> _Bins:
+    def _bins(self, chunk: Chunk, cell: Array) -> _Bins:
         problem = self.problem
         log_ratios = problem.log_ratios(chunk, self.neuron[None])
         drive, log_dispersion = problem.entry_inputs(chunk, self.point[None])
@@ -202,5 +220,25 @@ class Laplace(NamedTuple):
         informative = bend_size * (bend_size + abs(slopes[:, :1]) > _SILENCED * usual)
         rows = jnp.hstack([chunk.features(self.point), ones])
         return _Bins(
-            rows, chunk.exposure, block, slopes, bends, of_dispersion[:, 1].sum(), informative
+            rows, chunk.exposure, cell, slopes, bends, of_dispersion[:, 1].sum(), informative
         )
+
+
+def spreads(
+    problem: Regression, points: Array, blocks: Blocks | None, *, with_gains: bool
+) -> Spread:
+    """Every neuron's, on a leading axis."""
+
+    def of_neuron(inputs: tuple[Array, Array]) -> tuple:
+        spread, by_block, by_trial, sizes = Laplace(problem, *inputs, blocks).spread()
+        if not with_gains or by_block is None or sizes is None:
+            return spread, None
+        times = (sizes.cumsum() - sizes / 2) / jnp.maximum(sizes.sum(), 1)
+        return spread, (by_trial, drift_of(by_block, times))
+
+    spread, of_gains = jax.lax.map(jax.checkpoint(of_neuron), (points, problem.neurons))
+    return spread if of_gains is None else spread._replace(gains=pooled_gains(*of_gains))
+
+
+def _summed(terms: Any, labels: Int[Array, " term"], num_labels: int) -> Any:
+    return jax.tree.map(lambda rows: jax.ops.segment_sum(rows, labels, num_labels), terms)
