@@ -9,4 +9,6 @@ HELD_OUT = np.arange(137) % 4 == 3
 
 
 def split():
-    return jn.split(jn.datasets.mc_maze().bin(BIN_WIDTH), test_fraction=0.2)
+    data = jn.datasets.mc_maze().bin(BIN_WIDTH)
+    tested = np.arange(len(data)) % 5 == 4
+    return data[~tested], data[tested]

@@ -2,6 +2,8 @@
 
 on_devices.py CHECK               on three simulated devices
 on_devices.py CHECK PORT RANK     as one of two processes, with one device each
+
+A check is a function below, with any argument after a colon. Commas join several.
 """
 
 # ruff: noqa: E402
@@ -76,6 +78,56 @@ def trials(name):
     assert_same_fit(jn.fit(case.model, sharded), jn.fit(case.model, data))
 
 
+def batches(name):
+    """As on an accelerator. Without inputs, several models have leaves that are empty."""
+    case = BY_NAME[name].briefly
+    whole = awkward(case).trials()
+    for data in [whole.with_inputs(None)] + [whole] * case.model.takes_inputs:
+        singly = jn.fit_restarts(case.model, data, num_restarts=5, batch_size=1)
+        spread = jn.fit_restarts(case.model, data, num_restarts=5, batch_size=2, devices=DEVICES)
+        for lane in range(5):
+            assert_same_fit(*jax.tree.map(lambda leaf, lane=lane: leaf[lane], (spread, singly)))
+        if case.model.search_ranges:
+            options = {"size": 4, "num_rounds": 2}
+            batched = jn.fit_population(case.model, data, batch_size=2, devices=DEVICES, **options)
+            assert_close(batched, jn.fit_population(case.model, data, **options), 1e-3, 1e-4)
+
+
+def meshes():
+    case = BY_NAME["hmm"]
+    model, recording = case.model, awkward(case)
+    expected = jn.best(jn.fit_restarts(model, recording.trials(), num_restarts=3))
+    score = jn.co_smoothing(model, expected.params, recording.trials(), [1])
+
+    def best(data, devices):
+        return jn.best(jn.fit_restarts(model, data, num_restarts=3, devices=devices))
+
+    for placed in (jax.device_put(recording.trials(), DEVICES[1]), jn.shard(recording.trials())):
+        assert_same_fit(best(placed, DEVICES[1:]), expected)
+    for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
+        with jax.set_mesh(mesh := jax.make_mesh((len(DEVICES),), ("mine",), (kind,))):
+            data = recording.trials()
+            sharded = jn.shard(data)
+            fits = [best(data, mesh), best(sharded, DEVICES[:2]), jn.fit(model, sharded)]
+            fits.append(jax.jit(best, static_argnums=1)(data, mesh))
+            scores = [jn.co_smoothing(model, fit.params, sharded, [1]) for fit in fits]
+        for fit in fits:
+            assert_same_fit(fit, expected)
+        assert_close(scores, [score] * len(fits), rtol=1e-3)
+
+
+def scores():
+    case = BY_NAME["hmm"]
+    data = awkward(case).trials()[:-1]
+    sharded, params = jn.shard(data), case.truth()
+    for score in (
+        lambda data: jn.co_smoothing(case.model, params, data, [1, 4]),
+        lambda data: jn.bits_per_spike(case.model.predict(params, data), data),
+        lambda data: jn.split(data.select_units([0, 2]), test_fraction=0.2)[1].counts[:7],
+    ):
+        assert_close(score(sharded), score(data), rtol=1e-4)
+
+
 def checkpoints():
     case, rank = BY_NAME["hmm"], jax.process_index()
     data, folder = awkward(case).trials()[:-1], Path(os.environ["CHECKPOINTS"])
@@ -94,4 +146,5 @@ def checkpoints():
 
 
 for check in sys.argv[1].split(","):
-    trials(check) if check in BY_NAME else globals()[check]()
+    name, *arguments = check.split(":")
+    globals()[name](*arguments)

@@ -210,3 +210,40 @@ def test_matplotlib_waits_for_a_figure_and_pyplot_is_never_used():
         "import jaxneuro.plot.comparison; assert 'matplotlib.pyplot' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+
+
+def test_a_second_run_leaves_only_its_own_files_or_else_the_first_runs(
+    tmp_path, capsys, monkeypatch
+):
+    np.save(counts := tmp_path / "counts.npy", np.random.default_rng(0).poisson(2, (10, 30, 4)))
+    out = tmp_path / "out"
+    command = ["compare", str(counts), "--bin-width", "0.1", "--axes", "trial,time,neuron"]
+    command += ["--out", str(out), "--models", "gamma_poisson"]
+    (out / "fits").mkdir(parents=True)
+    for name in ("scores.csv", "comparison.png", "fits/hmm.npz", "fits/my own.npz"):
+        (out / name).write_text("earlier")
+    before = files_in(out)
+
+    def fill_the_disk(figure, file, **options):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("matplotlib.figure.Figure.savefig", fill_the_disk)
+        assert cli.main(command) == 1
+    assert "comparison.png: No space left" in capsys.readouterr().err and files_in(out) == before
+
+    assert cli.main(command) == 0
+    kept = [name for name, content in files_in(out).items() if content == b"earlier"]
+    assert kept == ["fits/my own.npz"] and len(files_in(out)) == 4
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1"])
+def test_a_name_stays_text_in_a_spreadsheet(tmp_path, name):
+    data = jn.datasets.simulated_population(**SMALL).data
+    jn.compare(data, {name: jn.GammaPoisson()}).write_csv(tmp_path / "scores.csv")
+    assert list(read_scores(tmp_path)) == ["gamma_poisson", f"'{name}"]

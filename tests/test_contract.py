@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from cases import (
     NUM_NEURONS,
     NUM_TRIALS,
     SHAPE,
+    Recording,
     arguments,
     assert_close,
     assert_same_fit,
@@ -131,6 +133,74 @@ def test_empty_trials_and_idle_masks_change_nothing(case):
         recording.counts[lengths > 0], bin_width=BIN_WIDTH, inputs=INPUTS[lengths > 0]
     )
     assert_same_fit(*(jn.fit(case.briefly.model, data) for data in (recording.trials(), plain)))
+
+
+def assert_same_predictions(case, recording, changed):
+    """Also on other trials, whose inputs have other means."""
+    model = case.briefly.model
+    if isinstance(model, jn.GLM):  # A prior of one's own is in one's own units.
+        model = replace(model, prior=jn.WeakRidge())
+    other = recording._replace(inputs=0.9 * recording.inputs[::-1] + 0.2)
+    expected, found = (
+        np.asarray(model.predict(jn.fit(model, build(recording)).params, build(other)))
+        for build in (Recording.trials, changed)
+    )
+    assert_close(*(each * recording.in_trial for each in (found, expected)), rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("scale", "shift"),
+    [
+        ([5, 1], [275, -5]),
+        ([1e-12, 1e9], 0),
+        pytest.param([10, 1], [1e7, 1.7e9], marks=pytest.mark.slow),
+    ],
+    ids=["shifted", "rescaled", "far from zero"],
+)
+def test_the_units_and_origins_of_inputs_and_clocks_change_no_prediction(case, scale, shift):
+    def changed(recording):
+        recording = recording._replace(inputs=recording.inputs * scale + shift)
+        return recording.trials(start_times=1.7e9 + 10 * np.arange(NUM_TRIALS))
+
+    recording = awkward(case)
+    recording.observed[:, 10:13] = False  # A gap, in which the inputs are unknown too.
+    inputs = np.where(recording.observed.any((0, 2))[:, None], INPUTS, np.nan)
+    assert_same_predictions(case, recording._replace(inputs=inputs), changed)
+
+
+@pytest.mark.slow
+def test_a_clock_in_other_units_changes_no_prediction(case):
+    assert_same_predictions(
+        case, awkward(case), lambda each: replace(each.trials(), bin_width=100.0)
+    )
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e-9, 0), (np.logspace(-12, 9, 6), 0), (5, 275)])
+def test_the_units_and_origins_of_real_values_change_no_prediction(case, scale, shift):
+    recording = awkward(case)
+
+    def predicted(scale, shift):
+        values = np.sqrt(recording.counts) * scale + shift
+        data = recording._replace(counts=values).trials(real_valued=True)
+        expected = case.model.predict(jn.fit(case.model, data).params, data)
+        return (np.asarray(expected, float) - shift) / scale
+
+    if case.model.accepts_real_values:
+        assert_close(predicted(scale, shift), predicted(1, 0), atol=1e-3)
+    else:
+        with pytest.raises(ValueError, match="models counts"):
+            predicted(scale, shift)
+
+
+def test_inputs_are_used_or_the_user_is_told(case):
+    recording, model = awkward(case), case.briefly.model
+    if not model.takes_inputs:
+        with pytest.warns(UserWarning, match=f"{type(model).__name__} ignores data.inputs"):
+            jn.fit(model, recording.trials())
+        return
+    params, other = jn.fit(model, recording.trials()).params, recording._replace(inputs=-INPUTS)
+    before, after = (model.predict(params, each.trials()) for each in (recording, other))
+    assert abs(after / before - 1).max() > 1e-3
 
 
 @both_gradients

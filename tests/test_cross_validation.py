@@ -86,10 +86,13 @@ def test_bad_traced_held_out_scores_nan(mixture):
     assert np.isnan(scores).tolist() == [False, True, True]
 
 
+NUMBERED = jn.trials(DATA.counts, bin_width=0.1, trial_info={"index": np.arange(11)})
+TESTED = [np.isin(range(11), test.trial_info["index"]) for _, test in jn.folds(NUMBERED, 3)]
+
+
 def constant_rate_scores(concentration, rate):
-    counts = np.asarray(DATA.counts, float)[..., HELD_OUT]
-    for fold in range(3):
-        tested = np.arange(11) % 3 == fold
+    counts = np.asarray(DATA.counts, float)
+    for tested in TESTED:
         train = counts[~tested]
         rates = (concentration - 1 + train.sum((0, 1))) / (rate + 0.1 * train[..., 0].size)
         yield by_scipy(0.1 * rates, counts[tested])
@@ -131,6 +134,62 @@ def test_a_failed_or_interrupted_fold_keeps_the_others(monkeypatch, recwarn, sta
 
 def test_a_fold_with_nothing_to_score_is_named():
     counts = np.array(DATA.counts)
-    counts[1::3, :, HELD_OUT] = 0
+    counts[TESTED[1]] = 0
     with pytest.raises(ValueError, match="fold 1 have no spikes"):
         jn.cross_validate(jn.GammaPoisson(), jn.trials(counts), num_folds=3)
+
+
+def test_a_latent_model_has_every_quarter_held_out_in_turn():
+    model = jn.PoissonMixture(num_states=2)
+    result = jn.cross_validate(model, DATA, num_folds=3)
+    test, quarters = DATA[TESTED[0]], [np.arange(8) % 4 == quarter for quarter in range(4)]
+    scores = [jn.co_smoothing(model, result.fits[0].params, test, each) for each in quarters]
+    spikes = [np.asarray(test.counts)[..., each].sum() for each in quarters]
+    assert result.scores[0] == pytest.approx(np.average(scores, weights=spikes), abs=1e-5)
+    chosen = jn.cross_validate(model, DATA, num_folds=3, held_out=quarters[1])
+    assert chosen.scores[0] == pytest.approx(float(scores[1]), abs=1e-5)
+
+
+@pytest.mark.parametrize("num_neurons", [1, 3, 8])
+def test_a_model_that_copies_the_counts_gains_nothing(num_neurons):
+    class Cheat(jn.GammaPoisson):
+        is_encoding = False
+
+        def predict(self, params, data, *, key=None):
+            return super().predict(params, data) + data.counts
+
+    data = DATA.select_units(slice(num_neurons))
+    cheating, honest = (
+        jn.cross_validate(m, data, num_folds=3) for m in (Cheat(), jn.GammaPoisson())
+    )
+    np.testing.assert_allclose(cheating.scores, honest.scores, atol=1e-6)
+
+
+def test_an_encoding_model_sees_each_units_own_past():
+    rng, counts = np.random.default_rng(0), np.zeros((50, 50, 20))
+    for time in range(50):
+        counts[:, time] = rng.random((50, 20)) < np.where(counts[:, time - 1], 0.6, 0.05)
+    data = jn.trials(counts, bin_width=0.02)
+    assert jn.cross_validate(jn.GammaPoisson(), data).mean < 0
+    assert jn.cross_validate(jn.GLM(history=1), data).mean == pytest.approx(1, abs=0.1)
+
+
+def test_any_score_serves_also_for_real_values():
+    def score(model, params, test):
+        return model.log_likelihood(params, test)
+
+    model, data = jn.GPFA(1), jn.trials(np.sqrt(DATA.counts[:9]), real_valued=True)
+    result = jn.cross_validate(model, data, num_folds=3, score=score)
+    assert result.scores[2] == score(model, result.fits[2].params, jn.folds(data, 3)[2][1])
+    with pytest.raises(ValueError, match="no use for held_out"):
+        jn.cross_validate(model, data, score=score, held_out=[1])
+
+
+def test_overlapping_noise_gains_nothing_under_jit():
+    rng = np.random.default_rng(0)
+    spikes = jn.spikes(list(rng.uniform(0, 14, (20, 280))), obs_intervals=[(0, 14)])
+    data = spikes.bin(0.02, align=0.24 * np.arange(50), window=(0, 1))
+    assert (
+        jax.jit(lambda data: jn.cross_validate(jn.PoissonMixture(30), data, num_folds=3).mean)(data)
+        < 0
+    )

@@ -36,10 +36,22 @@ def test_restarts_on_simulated_devices():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "checks", ["gradient,population,lfads", "gamma-poisson,hmm,glm", "gpfa,plds"]
+    "checks",
+    [
+        "gradient,population,trials:lfads",
+        "trials:gamma-poisson,trials:hmm,trials:glm",
+        "trials:gpfa,trials:plds",
+        "meshes",
+    ],
 )
 def test_gradients_populations_and_trials_on_simulated_devices(checks):
     run([checks])
+
+
+@pytest.mark.slow
+@each_case()
+def test_batches_on_simulated_devices_with_and_without_inputs(case):
+    run([f"batches:{case.name}"])
 
 
 @pytest.mark.slow
@@ -48,7 +60,7 @@ def test_two_processes_over_loopback(tmp_path, monkeypatch):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
-    run(*(["restarts,hmm,population,checkpoints", port, rank] for rank in "01"))
+    run(*(["restarts,trials:hmm,scores,population,checkpoints", port, rank] for rank in "01"))
 
 
 @pytest.mark.parametrize(("num_lanes", "batch_size"), [(1, 4), (7, 2), (64, 64), (65, 64)])

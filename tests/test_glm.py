@@ -98,7 +98,7 @@ def assert_remaining_gain_is_slight(expected, data, features_of, nats=1e-4):
 
 def test_poisson_matches_statsmodels():
     data = recording()
-    fit = jn.fit(jn.GLM(), data)
+    fit = jn.fit(jn.GLM(None), data)
     peers = [statsmodels_poisson(data, neuron) for neuron in range(NUM_NEURONS)]
     assert_close(coefficients(fit.params), np.array([peer.params for peer in peers]), atol=2e-4)
     assert fit.objective == pytest.approx(sum(peer.llf for peer in peers), rel=2e-6)
@@ -107,7 +107,7 @@ def test_poisson_matches_statsmodels():
 def test_negative_binomial_matches_statsmodels_and_tends_to_poisson():
     counts = COUNTS["negative_binomial"].copy()
     counts[..., 3] = np.random.default_rng(0).binomial(4, 0.5 * EXPOSURE[..., 3])
-    model, data = jn.GLM(family="negative_binomial"), recording(counts)
+    model, data = jn.GLM(None, family="negative_binomial"), recording(counts)
     params = jn.fit(model, data).params
     underdispersed = statsmodels_poisson(data, 3)
     assert_close(coefficients(params)[3], underdispersed.params, atol=2e-4)
@@ -124,7 +124,7 @@ def test_negative_binomial_matches_statsmodels_and_tends_to_poisson():
 
 def test_bernoulli_is_logistic_regression():
     data = recording(COUNTS["bernoulli"])
-    fit = assert_scipy_optimum(jn.GLM(family="bernoulli"), data, family="bernoulli")
+    fit = assert_scipy_optimum(jn.GLM(None, family="bernoulli"), data, family="bernoulli")
     counts, features, _ = columns(data, 0)  # The one neuron that is fully exposed.
     log_odds = coefficients(fit.params)[0] + np.log(BIN_WIDTH) * (np.arange(13) == 12)
     assert_close(log_odds, sm.Logit(counts, features).fit(disp=0).params, atol=3e-4)
@@ -135,13 +135,13 @@ def test_bernoulli_is_logistic_regression():
 def test_softplus_matches_scipy():
     rates = special.softplus(12 * INPUTS @ WEIGHTS + [0, 3, 10, 40])
     counts = np.random.default_rng(0).poisson(rates * BIN_WIDTH * EXPOSURE)
-    assert_scipy_optimum(jn.GLM(link="softplus"), recording(counts), link=special.softplus)
+    assert_scipy_optimum(jn.GLM(None, link="softplus"), recording(counts), link=special.softplus)
 
 
 @pytest.mark.parametrize("link", ["exp", "softplus"])
 def test_a_bias_only_fit_returns_means_from_1e_minus_4_to_1e3(link):
     counts = np.random.default_rng(0).poisson(np.logspace(-4, 3, 8), (40_000, 8))
-    model, data = jn.GLM(link=link), jn.trials(counts, bin_width=BIN_WIDTH)
+    model, data = jn.GLM(None, link=link), jn.trials(counts, bin_width=BIN_WIDTH)
     expected = np.asarray(model.predict(jn.fit(model, data).params, data))
     assert_close(expected[0, 0], counts.mean(0), rtol=1e-5)
 
@@ -310,7 +310,7 @@ def test_bad_settings_are_named(build, message):
 
 def predictions(inputs):
     data = recording(inputs=inputs)
-    return jn.GLM().predict(jn.fit(jn.GLM(), data).params, data)
+    return jn.GLM(None).predict(jn.fit(jn.GLM(None), data).params, data)
 
 
 def test_a_weak_lasso_on_lags_of_an_oversampled_stimulus():
@@ -340,7 +340,7 @@ def test_a_weak_lasso_on_lags_of_an_oversampled_stimulus():
 
 def test_separable_bernoulli_data_is_fitted_to_its_supremum():
     data = jn.trials(INPUTS[..., :1] > 0, bin_width=BIN_WIDTH, inputs=INPUTS[..., :1])
-    assert jn.fit(jn.GLM(family="bernoulli"), data).objective > -0.01
+    assert jn.fit(jn.GLM(None, family="bernoulli"), data).objective > -0.01
 
 
 def test_the_units_of_a_feature_change_no_prediction():
@@ -367,7 +367,7 @@ def test_lags_of_an_oversampled_stimulus_in_float32(smoothness):
     lagged = np.lib.stride_tricks.sliding_window_view(stimulus / stimulus.std(), 12)
     inputs = lagged.reshape(INPUTS.shape).astype(np.float32)
     data = recording(rng.poisson(np.exp(inputs @ WEIGHTS) * EXPOSURE), inputs)
-    expected = jn.GLM().predict(jn.fit(jn.GLM(), data).params, data)
+    expected = jn.GLM(None).predict(jn.fit(jn.GLM(None), data).params, data)
     assert_remaining_gain_is_slight(expected, data, lambda neuron: inputs, nats=0.01)
 
 
@@ -377,9 +377,9 @@ def test_stragglers_get_exact_newton_steps():
     inputs = rng.exponential(size=INPUTS.shape) ** 3 * (rng.random(INPUTS.shape) < 0.3)
     counts = rng.poisson(np.exp(6 - inputs @ rng.uniform(0.5, 8, WEIGHTS.shape)) * EXPOSURE)
     data = recording(counts, inputs)
-    fit = jn.fit(jn.GLM(), data)
+    fit = jn.fit(jn.GLM(None), data)
     assert 25 < fit.num_steps < 50
-    assert_remaining_gain_is_slight(jn.GLM().predict(fit.params, data), data, lambda _: inputs)
+    assert_remaining_gain_is_slight(jn.GLM(None).predict(fit.params, data), data, lambda _: inputs)
 
 
 def test_a_neuron_has_the_same_weights_alone_and_among_seventy():
@@ -387,9 +387,9 @@ def test_a_neuron_has_the_same_weights_alone_and_among_seventy():
     drives = INPUTS @ (rng.normal(size=(12, 70)) * rng.uniform(0, 0.4, 70))
     counts = rng.poisson(np.exp(drives + rng.uniform(-3, 2, 70)))
     data = jn.trials(counts, bin_width=BIN_WIDTH, inputs=INPUTS)
-    fit = jn.fit(jn.GLM(), data)
-    assert_remaining_gain_is_slight(jn.GLM().predict(fit.params, data), data, lambda _: INPUTS)
-    alone = jn.fit(jn.GLM(), data.select_units([69]))
+    fit = jn.fit(jn.GLM(None), data)
+    assert_remaining_gain_is_slight(jn.GLM(None).predict(fit.params, data), data, lambda _: INPUTS)
+    alone = jn.fit(jn.GLM(None), data.select_units([69]))
     assert_close(coefficients(alone.params)[0], coefficients(fit.params)[69], atol=2e-4)
 
 
@@ -397,6 +397,7 @@ def test_a_neuron_has_the_same_weights_alone_and_among_seventy():
 
 # Own history is longer than some trials, and than the blocks in which it is filtered.
 COUPLED = jn.GLM(
+    None,
     history=np.column_stack([np.arange(40) == 0, 0.85 ** np.arange(40) * (np.arange(40) > 0)]),
     coupling=np.array([[1, 0], [0.5, 1], [0, 0.5]]),
     sources=[3, 1],
@@ -446,7 +447,7 @@ def test_features_of_past_spikes_match_a_loop():
 
 def test_a_basis_over_seconds_is_read_at_whole_lags():
     basis = jn.RaisedCosine(3, (0, 0.58))  # 0.58 / 0.02 rounds to just under 29.
-    own, _ = jn.GLM(history=basis).bases(BIN_WIDTH)
+    own, _ = jn.GLM(None, history=basis).bases(BIN_WIDTH)
     assert_close(own, basis(np.linspace(0.02, 0.58, 29)), atol=1e-12)
 
 
@@ -477,7 +478,7 @@ def test_a_refractory_neuron_keeps_its_rate_where_its_past_is_unknown():
     spikes = np.random.default_rng(0).random((2000, 13, 1)) < 0.2
     for time in range(1, 13):
         spikes[:, time] &= ~spikes[:, time - 1]
-    model, data = jn.GLM(history=1), jn.trials(spikes[:, 3:])
+    model, data = jn.GLM(None, history=1), jn.trials(spikes[:, 3:])
     with pytest.warns(UserWarning, match="ran away"):
         params = jn.fit(model, data).params
     expected = np.asarray(model.predict(params, data))
@@ -512,7 +513,7 @@ def test_samples_have_their_family_s_variance(family):
     params = jn.GLMParams(np.zeros((0, 4)), np.zeros(4), dispersion=dispersion)
     like = jn.trials(np.zeros((100_000, 4)), exposure=0.8)
     counts = np.array(
-        jn.GLM(family=family).sample(params, key=jax.random.key(0), like=like)[1].counts
+        jn.GLM(None, family=family).sample(params, key=jax.random.key(0), like=like)[1].counts
     )
     mean, variance = (0.4, 0.24) if dispersion is None else (0.8, 0.8 + 0.64 / dispersion)
     assert_close((counts.mean((0, 1)), counts.var((0, 1))), (mean, variance), rtol=0.04)

@@ -72,7 +72,7 @@ def test_errors_match_statsmodels(family, link):
     plain = fitted()
     dispersion = 1 / plain.params[3:] if family == "negative_binomial" else None
     params = jn.GLMParams(plain.params[:2, None], plain.params[2:3], dispersion)
-    model = jn.GLM(family=family, link=link)
+    model = jn.GLM(None, family=family, link=link)
     by_trial = {"groups": seen.nonzero()[0]}
     clustered = fitted(cov_type="cluster", cov_kwds=by_trial).bse
     default = model.infer(params, data)
@@ -81,14 +81,17 @@ def test_errors_match_statsmodels(family, link):
         (default.robust_covariance, clustered),
     ):
         np.testing.assert_allclose(np.diagonal(covariance[0]) ** 0.5, errors[:3], rtol=1e-3)
+    by_block = model.infer(params, data, errors="cluster")
+    np.testing.assert_allclose(by_block.standard_errors[:, 0], clustered[:3], rtol=1e-3)
     larger = np.maximum(plain.bse, clustered)[:3]
-    np.testing.assert_allclose(default.standard_errors[:, 0], larger, rtol=1e-3)
+    assert (0.999 * larger < default.standard_errors[:, 0]).all()
+    assert (default.standard_errors[:, 0] < 1.1 * larger).all()
     by_bin = model.infer(params, data, errors="hc0").standard_errors[:, 0]
     np.testing.assert_allclose(by_bin, fitted(cov_type="HC0").bse[:3], rtol=1e-3)
 
     of_blocks = 2 * scipy.stats.t.sf(abs(plain.params / clustered), TRIALS - 1)
-    expected = np.maximum(plain.pvalues, of_blocks)[:3]
-    np.testing.assert_allclose(default.p_values[:, 0], expected, rtol=2e-2)
+    np.testing.assert_allclose(by_block.p_values[:, 0], of_blocks[:3], rtol=2e-2)
+    assert (default.p_values[:, 0] >= 0.98 * np.maximum(plain.pvalues, of_blocks)[:3]).all()
     weights = plain.params[:2]
     statistic = weights @ np.linalg.solve(plain.cov_params()[:2, :2], weights)
     np.testing.assert_allclose(default.wald_test("inputs").statistic, statistic, rtol=2e-3)
@@ -132,7 +135,7 @@ def test_only_what_is_identified_gets_an_error_bar():
         "usual": 275 + 5 * rng.normal(size=3000),
     }
     design, data = jn.design(jn.trials(counts), features, standardize=False)
-    model = jn.GLM(groups=design.groups)
+    model = jn.GLM(None, groups=design.groups)
     posterior = model.infer(jn.fit(model, data).params, data, errors="plain")
     finite = [np.flatnonzero(np.isfinite(row)).tolist() for row in posterior.standard_errors.T]
     assert finite == [[8, 9, 10], [10], []]
@@ -208,7 +211,7 @@ def test_history_reads_back_in_chunks_and_under_vmap(monkeypatch):
     oracle = oracle.fit(cov_type="cluster", cov_kwds=by_trial)
     weights = np.c_[np.insert(oracle.params[:-1], 1, 0), np.zeros(5)]
     params = jn.GLMParams(weights, oracle.params[[-1, -1]], mean_counts=means, bin_width=0.1)
-    model = jn.GLM(history=basis, coupling=1)
+    model = jn.GLM(None, history=basis, coupling=1)
 
     @jax.jit
     @jax.vmap

@@ -283,3 +283,45 @@ def test_a_population_abandons_bad_settings_and_its_ensemble_averages(data):
 def test_bad_searches_are_refused(data, model, ranges, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jn.fit_population(model, data, ranges=ranges)
+
+
+def test_ten_stimuli_in_a_cycle_are_learned():
+    rng = np.random.default_rng(1)
+    rates = 0.3 * np.exp(rng.normal(0, 0.8, (10, 1, 20)))
+    train, test = (
+        jn.trials(rng.poisson(rates[np.arange(size) % 10], (size, 50, 20)), bin_width=0.02)
+        for size in (40, 10)
+    )
+    sizes = {"encoder_size": 16, "controller_size": 8, "generator_size": 16}
+    model = jn.LFADS(8, num_inferred_inputs=2, num_steps=300, batch_size=16, num_samples=4, **sizes)
+    assert jn.co_smoothing(model, jn.fit(model, train).params, test, [3, 7, 11, 15, 19]) > 0.3
+
+
+@pytest.mark.xdist_group("lfads")
+def test_a_run_that_never_improves_has_not_converged():
+    data = awkward(CASES[-1]).trials()
+    with pytest.warns(UserWarning) as caught:
+        fit = jn.fit(small_lfads(learning_rate=10.0), data)
+    assert fit.status == jn.Status.STALLED and fit.diagnostics["best_step"] == 0
+    assert any("never improved" in str(each.message) for each in caught)
+
+
+def test_validation_is_the_test_set_of_a_split():
+    data = jn.trials(np.ones((57, 4, 1)), trial_info={"index": np.arange(57)})
+    expected = jn.split(data, test_fraction=0.1)[1].trial_info["index"]
+    np.testing.assert_array_equal(windows.tiling_of(data, 4).validation, expected)
+
+
+@pytest.mark.parametrize("window", [50, 20])
+def test_no_validated_moment_is_trained_on_through_an_overlapping_trial(window):
+    starts = 12 * np.arange(60)
+    data = jn.trials(1 + starts[:, None, None] + np.arange(50)[:, None], start_times=starts)
+
+    @jax.jit
+    def moments(data):
+        tiling = windows.tiling_of(data, window)
+        batch = partial(tiling.training_batch, data, window, 16, key=jax.random.key(0))
+        return jax.vmap(batch)(np.arange(40)).counts, tiling.validation_batch(data, window).counts
+
+    trained, validated = ({*np.ravel(each)} - {0} for each in moments(data))
+    assert not trained & validated and len(trained | validated) > 0.95 * (starts[-1] + 50)

@@ -10,6 +10,7 @@ from cases import BIN_WIDTH, CASES, SHAPE, Recording, assert_close, awkward, pld
 from scipy import linalg, optimize, special, stats
 
 import jaxneuro as jn
+from jaxneuro.numerics.eigenvalues import by_qr_iteration
 
 pytestmark = pytest.mark.xdist_group("plds")
 CASE = next(case for case in CASES if case.name == "plds")
@@ -255,3 +256,60 @@ def test_misuse_is_named_before_compiling(use, message, compilations):
     with pytest.raises(ValueError, match=message):
         use(data)
     assert not compilations
+
+
+def driven(shift):
+    rng = np.random.default_rng(0)
+    inputs, latents = rng.normal(size=(10, 40, 1)), np.zeros((10, 41))
+    for t in range(40):
+        latents[:, t + 1] = 0.8 * latents[:, t] + 0.5 * inputs[:, t, 0] + 0.2 * rng.normal(size=10)
+    counts = rng.poisson(np.exp(latents[:, 1:, None] * np.linspace(-0.7, 0.7, 10)))
+    return jn.trials(counts, inputs=5 * inputs + shift)
+
+
+def test_an_input_with_a_large_mean_leaves_the_dynamics_and_forecasts_right():
+    model, ahead = jn.PLDS(1), np.linspace(-5, 5, 4)[:, None]
+    found = []
+    for shift in (0, 25, 275):
+        data = driven(shift)
+        params = jn.fit(model, data).params
+        assert params.dynamics[0, 0] == pytest.approx(0.8, abs=0.04)
+        assert abs(params.loadings @ params.input_weights).max() == pytest.approx(0.07, abs=0.01)
+        forecasts = (model.forecast(params, data, 4, inputs=each) for each in (ahead + shift, None))
+        found.append([each.expected_counts for each in forecasts])
+    assert_close(found[1:], found[:1] * 2, rtol=2e-3)
+
+    # Parameters about another mean are the same model, and a frozen offset keeps its own.
+    moved = params.about(params.input_mean + 3)
+    assert_close(model.predict(moved, data), model.predict(params, data), rtol=1e-3)
+    assert_close(model.resume(moved, data).params, params, rtol=1e-4, atol=1e-4)
+    held = model.freeze(moved, "offset").init(data, key=jax.random.key(0)).params
+    assert_close(held.input_mean, moved.input_mean)
+
+
+def test_inputs_that_the_parameters_cannot_use_are_named():
+    params = jn.PLDSParams([[0.8]], [[0.3]], np.ones((10, 1)), np.zeros(10))
+    with pytest.warns(UserWarning, match="no weights for inputs"):
+        jn.PLDS(1).check(driven(0), params)
+
+
+@pytest.mark.parametrize("size", [1, 2, 7])
+def test_eigenvalues_for_tpus_match_lapack_with_their_derivatives(size):
+    rng = np.random.default_rng(size)
+    cycle = np.roll(np.eye(size), 1, 0) * np.linspace(0.8, 0.9, size)
+    matrices = np.float32([*rng.normal(size=(20, size, size)), cycle, np.diag(rng.random(size))])
+    direction = np.float32(rng.normal(size=matrices.shape))
+    found, exact = (
+        jax.jvp(each, (matrices,), (direction,))
+        for each in (by_qr_iteration, jax.numpy.linalg.eigvals)
+    )
+    nearest = abs(found[0][:, :, None] - exact[0][:, None]).argmin(1)
+    assert_close(np.take_along_axis(found[0], nearest, 1), exact[0], atol=1e-4)
+    assert_close(np.take_along_axis(found[1], nearest, 1), exact[1], rtol=1e-2, atol=1e-2)
+
+
+def test_modes_lower_for_tpu():
+    params = jn.PLDSParams(0.5 * np.eye(3), np.eye(3), np.ones((4, 3)), np.zeros(4))
+    export = jax.export.export(jax.jit(lambda params: params.modes), platforms=["tpu"])
+    program = export(params).mlir_module()
+    assert "callback" not in program and "lapack" not in program

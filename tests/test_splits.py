@@ -1,6 +1,8 @@
 import jax
 import numpy as np
 import pytest
+from cases import assert_close
+from scipy import signal, stats
 
 import jaxneuro as jn
 
@@ -15,11 +17,14 @@ def bin_numbers(data):
     return np.asarray(data.counts[..., 0])[np.asarray(data.in_trial)].astype(int)
 
 
-def test_default_split_takes_every_fifth_trial():
-    data = numbered([3] * 23, trial_info={"index": np.arange(23)})
+def test_the_default_split_takes_one_trial_in_each_five_and_never_changes():
+    data = numbered([3] * 43, trial_info={"index": np.arange(43)})
     train, test = jn.split(data, test_fraction=0.2)
-    assert test.trial_info["index"].tolist() == [4, 9, 14, 19]
-    assert train.trial_info["index"].tolist() == [i for i in range(23) if i % 5 != 4]
+    tested = test.trial_info["index"]
+    assert tested.tolist() == [2, 8, 11, 15, 24, 25, 32, 39] and (tested // 5).tolist() == list(
+        range(8)
+    )
+    assert train.trial_info["index"].tolist() == np.delete(np.arange(43), tested).tolist()
     assert test.mask is None and test.ragged_lengths is None
     np.testing.assert_array_equal(jn.folds(data, 5)[-1][1].counts, test.counts)
 
@@ -159,7 +164,9 @@ def test_padded_folds_keep_one_structure_when_only_some_overlap():
     data = jn.trials(np.ones((10, 4, 1)), start_times=[0, 4, 8, 12, 14, 20, 24, 28, 32, 36])
     with pytest.warns(UserWarning, match="overlap in time"):
         trains = [train for train, _ in jn.folds(data, 5, pad=True)]
-    assert [int((~train.mask).sum()) for train in trains] == [0, 0, 0, 2, 2]
+    overlaps = [len({12, 14} & {*train.times[:, 0]}) == 1 for train in trains]
+    assert any(overlaps) and not all(overlaps)
+    assert [int((~train.mask).sum()) for train in trains] == [2 * each for each in overlaps]
 
 
 def test_decoding_cannot_memorise_overlapping_trials():
@@ -168,3 +175,146 @@ def test_decoding_cannot_memorise_overlapping_trials():
     features, behavior = rng.normal(size=(220, 150))[bins], rng.normal(size=220)[bins]
     decoded = jn.decode(features, behavior, jn.trials(np.ones((100, 20, 1)), start_times=starts))
     assert decoded.r_squared[0] < 0.05 and np.isfinite(decoded.predictions).sum() == 218
+
+
+def indices(part):
+    return np.asarray(part.counts[:, 0, 0], int) - 1
+
+
+@pytest.mark.parametrize("num_folds", [2, 3, 5, 10])
+def test_no_cycle_of_conditions_lines_up_with_a_fold(num_folds):
+    for _, test in jn.folds(numbered([1] * 1200), num_folds):
+        for period in range(2, 41):
+            counts = np.bincount(indices(test) % period, minlength=period)
+            # No further from even than shuffling would leave it.
+            assert stats.chisquare(counts).pvalue > 1e-4, period
+        assert np.ptp(np.bincount(indices(test) % num_folds)) <= 1
+
+
+def stimuli(conditions):
+    rng = np.random.default_rng(0)
+    rates = 0.2 * np.exp(rng.normal(0, 0.8, (conditions.max() + 1, 20)))
+    return jn.trials(rng.poisson(rates[conditions][:, None], (50, 50, 20)), bin_width=0.02)
+
+
+@pytest.mark.parametrize("conditions", [np.arange(50) % 5, np.arange(50) % 10, np.arange(50) // 10])
+def test_cycled_or_sorted_stimuli_decode_as_well_as_shuffled_ones(conditions):
+    data, order = stimuli(conditions), np.random.default_rng(0).permutation(50)
+    rates = np.asarray(data.counts).mean(1, keepdims=True).repeat(50, 1)
+    values = np.broadcast_to(conditions[:, None] * 3 % 7, (50, 50))
+    shuffled = jn.decode(rates[order], values[order], data).r_squared
+    assert jn.decode(rates, values, data).r_squared > shuffled - 0.1 > 0.4
+
+
+def test_cycled_stimuli_cross_validate_as_well_as_shuffled_ones():
+    data, order = stimuli(np.arange(50) % 5), np.random.default_rng(0).permutation(50)
+    cycled, shuffled = (
+        jn.cross_validate(jn.PoissonHMM(5), each, num_restarts=3).mean
+        for each in (data, data[order])
+    )
+    assert cycled > shuffled - 0.03 > 0.2
+
+
+INFO = {"side": ["left"] * 35 + ["right"] * 15, "day": np.arange(50) // 5, "odd": [np.nan, 1] * 25}
+
+
+@pytest.mark.parametrize("key", [None, jax.random.key(1)])
+@pytest.mark.parametrize("stratify", ["side", ["side", "odd"], np.arange(50) % 7])
+def test_each_stratum_gets_its_share_of_every_fold(stratify, key):
+    data = numbered([1] * 50, trial_info=INFO)
+    names = [stratify] if isinstance(stratify, str) else stratify
+    columns = [INFO[name] for name in names] if isinstance(names, list) else [stratify]
+    codes = np.unique(np.array(columns, str), axis=1, return_inverse=True)[1].ravel()
+    for _, test in jn.folds(data, 5, stratify=stratify, key=key):
+        found = np.bincount(codes[indices(test)], minlength=codes.max() + 1)
+        assert len(test) == 10 and abs(found - np.bincount(codes) / 5).max() < 1
+
+
+@pytest.mark.parametrize("how", [{}, {"stratify": "side"}, {"block_duration": 2}])
+def test_a_group_is_never_divided(how):
+    data = numbered([4] * 50, trial_info=INFO)
+    for parts in jn.folds(data, 3, group="day", **how):
+        trained, tested = ({*part.trial_info["day"]} for part in parts)
+        assert not trained & tested and len(tested) in (3, 4) and len(trained | tested) == 10
+
+
+def test_decoding_by_group_cannot_recognise_the_day():
+    rng, day = np.random.default_rng(0), np.arange(60) % 12
+    features = rng.normal(size=(12, 1, 30))[day] + rng.normal(size=(60, 5, 30))
+    values, like = (
+        rng.normal(size=(12, 1))[day].repeat(5, 1),
+        numbered([5] * 60, trial_info={"day": day}),
+    )
+    assert jn.decode(features, values, like, group="day").r_squared < 0.1
+    assert jn.decode(features, values, like).r_squared > 0.5
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ({"stratify": "sid"}, "has the columns side, day, odd"),
+        ({"group": "side"}, "only 2 values"),
+        ({"group": "day", "stratify": "odd"}, "changes within a group"),
+        ({"group": np.arange(3)}, "each of the 50 trials"),
+    ],
+)
+def test_bad_columns_are_refused(how, message):
+    with pytest.raises(ValueError, match=message):
+        jn.folds(numbered([1] * 50, trial_info=INFO), 5, **how)
+
+
+def test_overlapping_windows_are_kept_apart_under_jit_too():
+    data = overlapping(0.5)
+    with pytest.warns(UserWarning, match="overlap in time"):
+        eager = jn.split(data, test_fraction=0.2)
+    traced = jax.jit(lambda data: jn.split(data, test_fraction=0.2))(data)
+    assert not eager[0].observed.all()
+    assert_close(traced, eager)
+
+
+def test_a_trial_that_is_drawn_twice_is_not_tested_on_its_own_copy():
+    data = numbered([2] * 20, start_times=10 * np.arange(20))[np.arange(40) // 2]
+    with pytest.warns(UserWarning, match="overlap in time"):
+        train, test = jn.split(data, test_fraction=0.2)
+    assert not {*bin_numbers(train)} & {*bin_numbers(test)}
+
+
+def drifting(rng, num_columns, num_bins, memory):
+    kept = np.exp(-1 / memory)
+    noise = rng.normal(size=(num_bins, num_columns))
+    noise[1:] *= np.sqrt(1 - kept**2)
+    return signal.lfilter([1], [1, -kept], noise, axis=0)
+
+
+@pytest.mark.parametrize(("num_trials", "memory"), [(1, 1200), (200, 1200), (1, 150)])
+def test_drifting_units_do_not_decode_an_unrelated_slow_signal(num_trials, memory):
+    scores = []
+    for rng in map(np.random.default_rng, range(5)):
+        counts = rng.poisson(0.5 * np.exp(0.3 * drifting(rng, 50, 12000, 2 * memory)))
+        counts, values = (
+            each.reshape(num_trials, -1, each.shape[-1])
+            for each in (counts, drifting(rng, 2, 12000, memory))
+        )
+        scores.append(jn.decode(counts, values, jn.trials(counts, bin_width=0.05)).r_squared)
+    assert np.mean(scores) <= 0
+
+
+def test_a_slow_signal_that_does_drive_the_units_is_still_decoded():
+    rng = np.random.default_rng(0)
+    values, gains = drifting(rng, 1, 12000, 1200), 0.1 * drifting(rng, 50, 12000, 2400)
+    counts = rng.poisson(0.5 * np.exp(0.3 * values * rng.normal(size=50) + gains))
+    assert jn.decode(counts, values, jn.trials(counts, bin_width=0.05)).r_squared > 0.4
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_a_slow_input_gathers_the_folds_into_runs_under_jit_too(pad):
+    rng, data = np.random.default_rng(0), numbered([1] * 103)
+    slow, fast = (data.with_inputs(drifting(rng, 1, 103, each)[:, None]) for each in (30, 1e-3))
+
+    def tested(data):
+        return jn.folds(data, 5, pad=pad)[4][1].counts[:20, 0, 0]
+
+    assert (np.diff(tested(slow)) == 1).sum() >= 16
+    np.testing.assert_array_equal(tested(fast), tested(data))
+    for each in (slow, fast):
+        np.testing.assert_array_equal(jax.jit(tested)(each), tested(each))

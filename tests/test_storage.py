@@ -13,7 +13,7 @@ import pytest
 from cases import assert_close, awkward, each_case, is_finite
 
 import jaxneuro as jn
-from jaxneuro.models.distributions import distributions
+from jaxneuro.models.distributions import distributions, tensorflow_probability
 
 SAVED = Path(__file__).parent / "saved" / "format-1"
 DATA = jn.trials([[1, 0], [2, 5]])
@@ -57,7 +57,7 @@ def test_priors_bases_and_odd_names_survive(path):
     }
     basis = jn.RaisedCosine(3, (0.01, 0.1), stretch=2)
     model = jn.GLM(priors, groups={"a/b": 1, "a_b": 4}, history=basis, link="softplus")
-    jn.save(path, model, jn.load(path)[1])
+    jn.save(path, model, jn.GLMParams(np.zeros((8, 1)), [0], mean_counts=[1], bin_width=0.01))
     loaded = jn.load(path)[0]
     assert (loaded.history, loaded.groups, loaded.link) == (basis, model.groups, "softplus")
     assert loaded.prior["a_b"][0].order == 2
@@ -98,7 +98,7 @@ def test_every_kind_of_damage_is_reported(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"jaxneuro_format": 2}, "format 2.*Upgrade"),
+        ({"jaxneuro_format": 3}, "format 3.*Upgrade"),
         ({"model": {"class": "user:Mine", "fields": {}}}, "define or import it first"),
         ({"model": {"class": "GPFA", "fields": {}}}, "differs from that class"),
         ({"model": {"distribution": "kl_divergence", "fields": {}}}, "its header holds"),
@@ -119,8 +119,8 @@ def test_what_cannot_be_saved_is_named_and_harms_no_file(path):
     model, fit = jn.load(path)
     with pytest.raises(TypeError, match=r"fit.params.odd is a set"):
         jn.save(path, model, eqx.tree_at(lambda fit: fit.params, fit, {"odd": {1}}))
-    with pytest.raises(TypeError, match="a model and a Fit"):
-        jn.save(path, model, fit.params)
+    with pytest.raises(TypeError, match="a model and its fit"):
+        jn.save(path, fit, model)
     with pytest.raises(TypeError, match="under jit"):
         jax.jit(lambda fit: jn.save(path, model, fit))(fit)
     with pytest.raises(ValueError, match="unit_ids has 3 entries"):
@@ -133,3 +133,91 @@ def test_reprs_show_what_was_chosen():
     assert repr(jn.PoissonHMM(4, concentration=2.0)) == "PoissonHMM(num_states=4, concentration=2)"
     assert repr(jn.GLM(jn.Ridge(0.5))) == "GLM(prior=[Ridge(precision=0.5)])"
     assert (repr(jn.GLM()), repr(jn.LFADS())) == ("GLM()", "LFADS()")
+
+
+def test_a_glm_of_format_1_keeps_the_lags_that_it_was_fitted_with():
+    model, fit = jn.load(SAVED / "glm-late-basis.npz")
+    with np.load(SAVED / "glm-late-basis-predictions.npz") as file:
+        data, expected = jn.trials(file["counts"], bin_width=0.005), file["expected"]
+    assert_close(model.predict(fit.params, data), expected, rtol=1e-4)
+    assert model.prior == {"": []}
+
+
+def test_a_design_is_saved_beside_its_fit(path):
+    rng = np.random.default_rng(0)
+    data, speed = jn.trials(rng.poisson(1, 200), bin_width=0.1), rng.normal(size=200)
+    values = {"clock": 1.7e9 + speed, "past": speed, "angle": speed, "cue": np.array([3.0, 9.5])}
+    features = {
+        "clock": jn.Covariate(values["clock"], lag=0.1),
+        "past": jn.Filter(speed, jn.RaisedCosine(3, (0, 0.5))),
+        "angle": jn.Tuning(speed, jn.Cyclic(4)),
+        "cue": jn.Events(values["cue"], (0, 0.2)),
+    }
+    design, data = jn.design(data, features)
+    assert jn.saved_design(path) is None
+    params = jn.GLMParams(np.ones((11, 1)), [0], bin_width=0.1)
+    jn.save(path, jn.GLM(groups=design.groups), params, design=design)
+    loaded = jn.saved_design(path)
+    assert eqx.tree_equal(loaded, design)
+    assert_close(loaded.inputs(data, **values), data.inputs)
+
+
+def test_an_ensemble_is_saved_with_its_parameters(path):
+    ensemble = jn.Ensemble(jn.GammaPoisson())
+    params = jn.GammaPoissonParams([[1.0, 2], [3, 6]])
+    jn.save(path, ensemble, params, unit_ids=["a", "b"])
+    model, loaded = jn.load(path)
+    assert_close(model.predict(loaded, DATA)[0, 0], np.array([2.0, 4]))
+
+
+def test_mixed_and_transformed_priors_survive(path):
+    tfd, bijectors = distributions(), tensorflow_probability().bijectors
+    parts = tfd.Categorical(probs=[0.7, 0.3]), tfd.Normal([0.0, 0.0], [0.1, 2.0])
+    shifted = tfd.TransformedDistribution(tfd.Normal(0.0, 1.0), bijectors.Shift(2.0))
+    with jax.numpy_rank_promotion("allow"):
+        for prior in (tfd.MixtureSameFamily(*parts), shifted):
+            jn.save(path, jn.GLM(prior), jn.GLMParams([[0.0]], [0.0]))
+            assert jn.load(path)[0].prior[""][0].distribution.log_prob(0.3) == prior.log_prob(0.3)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [np.array([b"u0", b"\xff1"]), [7, "7"], np.array([[1, 2], [1, 3]]), np.uint64([2**63, 1])],
+)
+def test_unit_ids_come_back_as_they_were(path, ids):
+    jn.save(path, *jn.load(path), unit_ids=ids)
+    assert jn.saved_unit_ids(path).tolist() == np.asarray(ids, object).tolist()
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "message"),
+    [
+        (jn.GPFA(2), "plds", "are PLDSParams, but GPFA has GPFAParams"),
+        (jn.PoissonMixture(3), "hmm", "are HMMParams"),
+        (jn.PoissonHMM(4), "hmm", "num_states is 4, but the parameters were fitted with 3"),
+        (jn.GPFA(3), "gpfa", "num_latents is 3"),
+        (jn.PLDS(3), "plds", "num_latents is 3"),
+        (jn.LFADS(), "lfads", "num_factors is 64"),
+        (jn.GLM(), "glm", "no use for params.mean_counts"),
+        (jn.GLM(history=9), "glm", "make 9"),
+    ],
+)
+def test_a_model_is_not_saved_with_another_models_fit(path, model, name, message):
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=message):
+        jn.save(path, model, jn.load(SAVED / f"{name}.npz")[1])
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("change", [{"shape": (20, 10, 2)}, {"real_valued": True}])
+def test_a_checkpoint_of_the_same_bytes_as_other_data_is_refused(tmp_path, change):
+    class Mean(jn.GammaPoisson):
+        accepts_real_values = True
+
+    def fit(shape=(4, 50, 2), real_valued=False):
+        data = jn.trials((np.arange(400) % 7).reshape(shape), real_valued=real_valued)
+        return jn.fit(Mean(), data, checkpoint=tmp_path / "running")
+
+    assert_close(fit(), fit())
+    with pytest.raises(ValueError, match="not a checkpoint of this model, data"):
+        fit(**change)

@@ -201,7 +201,8 @@ def test_any_one_argument_may_be_traced(traced):
 
 def test_inputs_may_be_nan_only_where_nothing_was_observed():
     inputs = changed(COUNTS, (1, 2), np.nan)
-    assert_array_equal(jn.trials(inputs, inputs=inputs).inputs, np.nan_to_num(inputs))
+    filled = np.where(np.isnan(inputs), np.nanmean(inputs, (0, 1)), inputs)
+    assert_array_equal(jn.trials(inputs, inputs=inputs).inputs, np.float32(filled))
     with pytest.raises(ValueError, match="inputs is nan at trial 1, bin 2, feature 0"):
         jn.trials(COUNTS).with_inputs(inputs)
 

@@ -9,7 +9,7 @@ from jaxneuro.data.checks import checked_bin_width, refuse_entries, warn
 from jaxneuro.data.labels import Labels, as_column, as_table
 from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like, stack_trials
 from jaxneuro.data.trials import ExposurePattern, Trials, noting_overlap
-from jaxneuro.numerics.tracing import array_module, as_float, is_traced, to_device
+from jaxneuro.numerics.tracing import array_module, as_float, float_dtype, is_traced, to_device
 
 _LONG_TRIAL = 10
 
@@ -58,6 +58,8 @@ def trials(
     counts = _zero_filled(counts, mask, in_trial)
     if not is_traced(counts):
         _check_counts(counts, real_valued)
+    if real_valued and not is_traced(counts, mask, in_trial):
+        _check_resolved(counts, np.broadcast_to(mask & in_trial, counts.shape))
     if exposure is not None:
         exposure, mask = _checked_exposure(exposure, counts, mask, in_trial)
 
@@ -175,6 +177,21 @@ def _check_counts(counts: np.ndarray, real_valued: bool) -> None:
         refuse_entries("counts", counts, counts < 0, mend)
     if counts.dtype.kind == "f":
         refuse_entries("counts", counts, counts != np.floor(counts), mend)
+
+
+def _check_resolved(values: np.ndarray, seen: np.ndarray) -> None:
+    """Refuse real values that JAX's precision would flatten, or whose squares it cannot hold."""
+    precision, values = np.finfo(float_dtype()), values.astype(np.result_type(values, np.float32))
+    low = values.min((0, 1), where=seen, initial=np.inf).astype(float)
+    high = values.max((0, 1), where=seen, initial=-np.inf).astype(float)
+    span, size = high - low, np.maximum(abs(low), abs(high))
+    varies = span > 4 * np.finfo(values.dtype).eps * size
+    lost = (span < 30 * precision.eps * size) | (span < precision.tiny**0.42)
+    for neuron in np.flatnonzero(varies & (lost | (span > precision.max**0.4))):
+        raise ValueError(
+            f"counts runs from {low[neuron]:.12g} to {high[neuron]:.12g} in neuron {neuron}, which "
+            f"{precision.dtype} cannot resolve. Subtract each mean and rescale to about 1."
+        )
 
 
 def _checked_exposure(exposure: Any, counts: Any, mask: Any, in_trial: Any) -> tuple[Any, Any]:

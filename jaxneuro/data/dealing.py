@@ -20,15 +20,20 @@ from jaxneuro.numerics.tracing import array_module
 
 _MEMORIES_PER_RUN = 6
 _LEAST_SLOW_SHARE = 0.02  # Of a covariate's variance.
-_FIRST_SEED = 113  # With it, a test set of a single run lies inside the recording, not at an end.
+# It shares out short cycles evenly, and puts a test set of one run inside the recording.
+_FIRST_SEED = 3630
 
 
 class Dealer(NamedTuple):
-    """`fold_of` maps the numbers 0, 1, 2, … to folds, and reaches each in a round of `period`."""
+    """`fold_of` maps the numbers 0, 1, 2, … to folds.
+
+    A round of `period` numbers gives each fold about its share, and `fewest` reach every fold.
+    """
 
     fold_of: Callable[[Int[np.ndarray, " trial"]], Int[np.ndarray, " trial"]]
     num_folds: int
     period: int
+    fewest: int
 
     def deal(self, size: int, seed: int = 0, first: int = 0) -> Int[np.ndarray, " trial"]:
         """The folds of the numbers from `first` on, shuffled within each round."""
@@ -37,9 +42,10 @@ class Dealer(NamedTuple):
     def in_runs(self, folds: Int[np.ndarray, " trial"], num_runs: Any, seed: int = 0) -> Any:
         """These folds, each as large as before, but gathered into about this many runs."""
         xp, size = array_module(num_runs), len(folds)
-        whole = xp.minimum(xp.maximum(num_runs // self.period, 1) * self.period, size)
+        whole = xp.minimum(xp.maximum(num_runs // self.fewest, 1) * self.fewest, size)
         runs = (xp.arange(size) * (whole / size) + 1e-3).astype(int)
-        ranks = xp.argsort(xp.argsort(xp.asarray(self.deal(size, seed))[runs], stable=True))
+        of_runs = xp.asarray(self._replace(period=self.fewest).deal(size, seed))
+        ranks = xp.argsort(xp.argsort(of_runs[runs], stable=True))
         return xp.where(num_runs < size, xp.asarray(np.sort(folds))[ranks], folds)
 
 

@@ -57,8 +57,8 @@ class Partition(NamedTuple):
 def into_folds(data: Trials, num_folds: int, **how: Any) -> Partition:
     if not isinstance(num_folds, int | np.integer) or num_folds < 2:
         raise ValueError(f"num_folds is {num_folds}. Give a whole number, at least 2.")
-    dealer = Dealer(lambda number: number % num_folds, num_folds, num_folds)
-    return _partition(data, dealer, num_folds, **how)
+    dealer = Dealer(lambda number: number % num_folds, num_folds, num_folds, num_folds)
+    return _partition(data, dealer, **how)
 
 
 def into_two(data: Trials, test_fraction: float, **how: Any) -> Partition:
@@ -71,15 +71,15 @@ def into_two(data: Trials, test_fraction: float, **how: Any) -> Partition:
     dealer = Dealer(
         lambda number: (number + 1) * above // below - number * above // below,
         num_folds=2,
-        period=math.ceil(1 / min(share, 1 - share)),
+        period=max(min(below, 20), math.ceil(1 / share)),
+        fewest=math.ceil(1 / min(share, 1 - share)),
     )
-    return _partition(data, dealer, max(min(below, 20), math.ceil(1 / share)), **how)
+    return _partition(data, dealer, **how)
 
 
 def _partition(
     data: Trials,
     dealer: Dealer,
-    blocks_per_round: int,
     *,
     key: PRNGKeyArray | None = None,
     block_duration: float | None = None,
@@ -107,7 +107,7 @@ def _partition(
 
     if block_duration is None and (whole := attempt(None)) is not None:
         return whole
-    num_blocks = _blocks_per_trial(data, blocks_per_round, block_duration)
+    num_blocks = _blocks_per_trial(data, dealer.period, block_duration)
     if (cut := attempt(num_blocks)) is not None:
         return cut
     found, mend = f"The data make only {num_blocks.sum()} blocks", "Use more data or narrower bins"

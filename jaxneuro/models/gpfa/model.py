@@ -5,6 +5,7 @@ latents[:, i] ~ GP(0, 0.999 exp(−Δt² / 2 timescales[i]²) + 0.001 δ)
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -78,7 +79,7 @@ class GPFA(Model):
     @checked
     def step(self, state: State, data: Trials) -> tuple[State, Info]:
         """One exact EM step. `jn.fit` takes a faster route unless `accelerate=False`."""
-        params, objective = em_step(state.params, state.cache)
+        params, objective = _in_standard_units(em_step, state.params, state.cache)
         return replace(state, params=params), Info(objective)
 
     @checked
@@ -164,19 +165,22 @@ class GPFA(Model):
         return self._without_each(params, data, squared_errors).sum(0)
 
     def resume(self, params: GPFAParams, data: Trials) -> State:
-        return _state(params, self._training(data))
+        training = self._training(data)
+        return _state(training.standardized(params), training)
 
     def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
-        before = state.optimizer
-        after = search.try_step(before, state.cache)
+        before, training = state.optimizer, state.cache
+        after = search.try_step(before, training)
         # The first try evaluates the start itself. Later ones already know their starting value.
         objective = jnp.where(jnp.isinf(before.remaining), after.value, before.value)
-        params = after.point.params(state.cache, data.bin_width)
-        info = Info(objective, remaining=before.remaining)
+        params = training.in_own_units(after.point.params(training, data.bin_width))
+        info = Info(objective + training.log_jacobian, remaining=before.remaining)
         return replace(state, params=params, optimizer=after), info
 
     def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:
-        params, objective = search.scoring_step(state.params, self._training(data))
+        params, objective = _in_standard_units(
+            search.scoring_step, state.params, self._training(data)
+        )
         return State(params), Info(objective)
 
     def finalize(self, state: State, data: Trials) -> GPFAParams:
@@ -215,10 +219,18 @@ class GPFA(Model):
         return jax.lax.map(without, jnp.arange(data.num_neurons))
 
 
+def _in_standard_units(
+    update: Callable, params: GPFAParams, training: Training
+) -> tuple[GPFAParams, Float[Array, ""]]:
+    updated, objective = update(training.standardized(params), training)
+    return training.in_own_units(updated), objective + training.log_jacobian
+
+
 def _state(params: GPFAParams, training: Training) -> State:
+    """From standardised parameters."""
     point = search.point_of(params, training)
     return State(
-        point.params(training, params.bin_width),
+        training.in_own_units(point.params(training, params.bin_width)),
         optimizer=search.start_search(point),
         cache=training,
     )

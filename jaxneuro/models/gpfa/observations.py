@@ -109,8 +109,9 @@ def observations_of(data: Trials) -> Observations:
     num_seen = total(seen)
     rough = safe_divide(weighted(values).sum((0, 1)), num_seen, 0.0)
     # A second pass removes the rounding of the first, which matters far from zero.
-    mean = rough + safe_divide(weighted(values - rough[None, None]).sum((0, 1)), num_seen, 0.0)
-    deviations = values - mean[None, None]
+    deviations = values - rough[None, None]
+    rest = safe_divide(weighted(deviations).sum((0, 1)), num_seen, 0.0)
+    mean, deviations = rough + rest, deviations - rest[None, None]
     variance = safe_divide(weighted(deviations**2).sum((0, 1)), num_seen, 0.0)
     totals = num_seen, total((seen > 0).astype(seen.dtype)), total(safe_log(seen, 0)).sum()
     return Observations(weighted(deviations), seen, in_trial, mean, variance, *totals)

@@ -21,7 +21,7 @@ _MEMORY = 8
 
 
 class Point(NamedTuple):
-    """Parameters free of units and bounds. noise = floor × cosh²(excess), smooth at the floor."""
+    """Free of units and bounds. noise = floor × cosh²(excess), smooth at the floor."""
 
     loadings: Float[Array, "neuron latent"]
     offset: Float[Array, " neuron"]
@@ -30,8 +30,8 @@ class Point(NamedTuple):
 
     def params(self, training: Training, bin_width: float) -> GPFAParams:
         return GPFAParams(
-            self.loadings * (training.scale * training.loaded)[:, None],
-            training.observations.mean + self.offset * training.scale,
+            self.loadings * training.loaded[:, None],
+            self.offset,
             training.floor * jnp.cosh(self.excess) ** 2,
             jnp.exp(self.log_timescales) * bin_width,
             bin_width=bin_width,
@@ -42,8 +42,8 @@ def point_of(params: GPFAParams, training: Training) -> Point:
     # Exactly at the floor the gradient is zero, and the noise could never leave.
     above = jnp.maximum(params.noise / training.floor, 1 + 1e-6)
     return Point(
-        params.loadings * (training.loaded / training.scale)[:, None],
-        (params.offset - training.observations.mean) / training.scale,
+        params.loadings * training.loaded[:, None],
+        params.offset,
         jnp.arccosh(jnp.sqrt(above)),
         jnp.log(params.timescales_in_bins),
     )
@@ -87,7 +87,7 @@ def fisher_scoring(point: Point, slope: Point, training: Training) -> Callable[[
     """An approximate inverse Fisher information, damped where `slope` is still steep."""
     observations, loadings = training.observations, point.loadings
     num_bins, num_latents = observations.num_bins, loadings.shape[1]
-    noise = training.floor * jnp.cosh(point.excess) ** 2 / training.scale**2
+    noise = training.floor * jnp.cosh(point.excess) ** 2
     # Each neuron's noise over all that was seen of it, per bin of the recording.
     pooled = noise * num_bins / jnp.maximum(observations.num_seen, 1)
     precision = loadings.T @ (loadings / pooled[:, None])

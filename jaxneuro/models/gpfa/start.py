@@ -1,5 +1,6 @@
 """Where a GPFA fit begins: factor analysis, rotated so that each latent has its own timescale."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -20,27 +21,56 @@ _CLEAR_CORRELATION = 0.1
 
 
 class Training(NamedTuple):
-    """The training data, and the limits that it puts on the parameters.
+    """The training data in standard units, where a fit works, so that its own do not matter.
 
     Attributes:
-        scale: Each neuron's standard deviation. For one that never varies, the others' typical one.
+        level, scale: Each neuron's mean and standard deviation. One that never varies has the
+            others' typical scale.
         floor: The least noise variance.
         loaded: False for a neuron whose loadings are held at zero, because it is constant or
             repeats an earlier one. A latent would otherwise be spent on predicting the copy.
     """
 
     observations: Observations
+    level: Float[Array, " neuron"]
     scale: Float[Array, " neuron"]
     floor: Float[Array, " neuron"]
     loaded: Bool[Array, " neuron"]
 
+    @property
+    def log_jacobian(self) -> Float[Array, ""]:
+        """What a log-likelihood gains in the data's own units."""
+        return -self.observations.num_entries @ jnp.log(self.scale)
+
+    def standardized(self, params: GPFAParams) -> GPFAParams:
+        gain = 1 / self.scale
+        loadings, offset = params.loadings * gain[:, None], (params.offset - self.level) * gain
+        noise = params.noise * gain * gain
+        return GPFAParams(loadings, offset, noise, params.timescales, bin_width=params.bin_width)
+
+    def in_own_units(self, params: GPFAParams) -> GPFAParams:
+        return replace(
+            params,
+            loadings=params.loadings * self.scale[:, None],
+            offset=self.level + params.offset * self.scale,
+            noise=params.noise * self.scale**2,
+        )
+
 
 def training_of(observations: Observations, variance_floor: Array) -> Training:
-    variance, eps = observations.variance, jnp.finfo(observations.mean.dtype).eps
-    varies = variance > (10 * eps * observations.mean) ** 2
+    variance, level = observations.variance, observations.mean
+    varies = variance > (2 * jnp.finfo(level.dtype).eps * level) ** 2
     typical = safe_divide(jnp.where(varies, variance, 0).sum(), varies.sum(), 1.0)
-    variance = jnp.where(varies, variance, typical)
-    training = Training(observations, jnp.sqrt(variance), variance_floor * variance, varies)
+    scale = jnp.sqrt(jnp.where(varies, variance, typical))
+    gain = 1 / scale
+    standard = observations._replace(
+        centered=observations.centered * gain[None, None],
+        mean=jnp.zeros_like(level),
+        variance=variance * gain * gain,
+    )
+    training = Training(
+        standard, level, scale, jnp.broadcast_to(variance_floor, level.shape), varies
+    )
     return training._replace(loaded=varies & ~repeats_earlier(_correlation(training, 0)))
 
 
@@ -72,7 +102,7 @@ def starting_params(
     correlations, rotation = jnp.linalg.eigh(
         weights.T @ lagged @ weights + spread[:num_latents, :num_latents]
     )
-    projection = weights @ rotation * (training.loaded / training.scale)[:, None]
+    projection = weights @ rotation * training.loaded[:, None]
     observations = training.observations
     # One lag shows little of a latent that noise swamps, and then all lags must be pooled.
     timescales = jnp.where(
@@ -84,9 +114,9 @@ def starting_params(
     # Drawn in float32, so that one key gives one start in any precision.
     draws = draw(jax.random.normal, key, (num_latents + 1, num_latents), jnp.float32)
     loadings = loadings @ (rotation + 3 * _JITTER * draws[1:])
-    variance = jnp.where(training.loaded, noise * training.scale**2, training.observations.variance)
+    variance = jnp.where(training.loaded, noise, training.observations.variance)
     return GPFAParams(
-        loadings * (training.scale * training.loaded)[:, None],
+        loadings * training.loaded[:, None],
         training.observations.mean,
         jnp.maximum(variance, training.floor),
         timescales * jnp.exp(10 * _JITTER * draws[0]) * bin_width,
