@@ -16,15 +16,19 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_disable_most_optimizations", True)
 
 
+# Each of these compiles a whole fit afresh, or its gradient.
+RECOMPILING = ("gradients_match", "vmap_equals", "extreme_counts", "idle_masks", "leave_rates_unb")
+
+
 def pytest_collection_modifyitems(items):
-    """Compiling the gradient of a whole GLM, GPFA, PLDS or LFADS fit takes up to a minute."""
+    """Of the shared suites, `make test` leaves out what compiles the most."""
     for item in items:
-        case = getattr(item, "callspec", None) and item.callspec.params.get("case")
-        if (
-            case
-            and case.name in ("glm", "gpfa", "plds", "lfads")
-            and "differentiated" in inspect.getsource(item.function)
-        ):
+        if not (case := getattr(item, "callspec", None) and item.callspec.params.get("case")):
+            continue
+        recompiles = any(name in item.name for name in RECOMPILING)
+        if case.name in ("glm", "gpfa", "plds", "lfads"):
+            recompiles |= "differentiated" in inspect.getsource(item.function)
+        if recompiles and case.name not in ("gamma-poisson", "mixture-em"):
             item.add_marker(pytest.mark.slow)
 
 

@@ -111,7 +111,12 @@ def test_the_command_on_a_recording(recordings, tmp_path, capsys):
 def test_the_documented_spikes_are_scored(num_neurons, scored):
     data = jn.datasets.simulated_population(**SMALL | {"num_neurons": num_neurons}).data
     comparison = jn.compare(data, {"gamma_poisson": jn.GammaPoisson(concentration=1, rate=0)})
-    counts, tested = np.asarray(data.counts, float), np.arange(10) % 5 == 4
+    counts = np.asarray(data.counts, float)
+    tested = (
+        (counts[:, None] == np.asarray(jn.split(data, test_fraction=0.2)[1].counts))
+        .all((2, 3))
+        .any(1)
+    )
     test = counts[tested][scored]
     trained = np.broadcast_to(counts[~tested].mean((0, 1)), counts[tested].shape)[scored]
     model, null = (stats.poisson.logpmf(test, m).sum() for m in (trained, test.mean((0, 1))))
@@ -125,6 +130,7 @@ def test_names_are_lenient_and_the_baseline_comes_first():
     assert choose_candidates(None) == CANDIDATES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("num_neurons", "sources"), [(1, [0]), (3, [0, 1])])
 def test_the_glm_couples_from_visible_units_with_a_ridge_that_suits_them(num_neurons, sources):
     rng, shape = np.random.default_rng(0), (50, 40, num_neurons)
@@ -204,6 +210,7 @@ def test_the_figure_keeps_names_literal_and_draws_latents():
     assert figure.axes[1].get_ylabel() == "Latent"
 
 
+@pytest.mark.slow
 def test_matplotlib_waits_for_a_figure_and_pyplot_is_never_used():
     script = (
         "import sys, jaxneuro.cli; assert 'matplotlib' not in sys.modules;"

@@ -137,7 +137,7 @@ def test_empty_trials_and_idle_masks_change_nothing(case):
 
 def assert_same_predictions(case, recording, changed):
     """Also on other trials, whose inputs have other means."""
-    model = case.briefly.model
+    model = case.model if case.brief is None else replace(case.model, num_steps=20)
     if isinstance(model, jn.GLM):  # A prior of one's own is in one's own units.
         model = replace(model, prior=jn.WeakRidge())
     other = recording._replace(inputs=0.9 * recording.inputs[::-1] + 0.2)

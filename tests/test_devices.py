@@ -30,6 +30,7 @@ def run(*commands):
                 process.kill()
 
 
+@pytest.mark.slow
 def test_restarts_on_simulated_devices():
     run(["restarts"])
 

@@ -198,6 +198,7 @@ def test_a_warm_start_continues_from_a_fit_or_from_parameters(compilations):
     assert not compilations
 
 
+@pytest.mark.slow
 def test_a_thousand_fits_compile_once_and_keep_no_arrays(compilations):
     def fit_each(seeds):
         for seed in seeds:
@@ -221,6 +222,7 @@ def test_a_new_kind_of_fit_compiles_each_of_its_programs_once(compilations):
     assert [sum(name in each for each in built) for name in ("_run_until", "_finish")] == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["jn.fit", "jax.jit(jn.fit)"])
 def test_fits_of_many_shapes_do_not_use_up_the_memory_mappings(tmp_path, call):
     script = """

@@ -49,6 +49,7 @@ def test_interval_of_a_long_recording_matches_scipy():
     np.testing.assert_allclose(interval - 900, np.array(exact) - 900, rtol=1e-2)
 
 
+@pytest.mark.slow
 def test_evidence_matches_quadrature():
     counts = np.array([3, 0, 7, 2])
 

@@ -192,6 +192,7 @@ def test_quadratic_priors_by_group_weight_and_neuron():
     assert_scipy_optimum(jn.GLM(prior, groups=GROUPS), recording(), log_prior)
 
 
+@pytest.mark.slow
 def test_tensorflow_probability_priors():
     tfd, single = distributions(), np.float32
     covariance = 0.003 * (np.eye(4) + 2)
@@ -256,6 +257,7 @@ def test_a_group_lasso_over_features_of_unlike_scales():
             assert_close(slopes[block] / scales[block], pull / scales[block], atol=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "build"),
     [
@@ -313,6 +315,7 @@ def predictions(inputs):
     return jn.GLM(None).predict(jn.fit(jn.GLM(None), data).params, data)
 
 
+@pytest.mark.slow
 def test_a_weak_lasso_on_lags_of_an_oversampled_stimulus():
     smooth = ndimage.gaussian_filter1d(np.random.default_rng(1).normal(size=2200), 4)
     lags = np.lib.stride_tricks.sliding_window_view(smooth / smooth.std(), 12)[:2100]
@@ -340,7 +343,8 @@ def test_a_weak_lasso_on_lags_of_an_oversampled_stimulus():
 
 def test_separable_bernoulli_data_is_fitted_to_its_supremum():
     data = jn.trials(INPUTS[..., :1] > 0, bin_width=BIN_WIDTH, inputs=INPUTS[..., :1])
-    assert jn.fit(jn.GLM(None, family="bernoulli"), data).objective > -0.01
+    with pytest.warns(UserWarning, match="ran away"):
+        assert jn.fit(jn.GLM(None, family="bernoulli"), data).objective > -0.01
 
 
 def test_the_units_of_a_feature_change_no_prediction():
@@ -382,6 +386,7 @@ def test_stragglers_get_exact_newton_steps():
     assert_remaining_gain_is_slight(jn.GLM(None).predict(fit.params, data), data, lambda _: inputs)
 
 
+@pytest.mark.slow
 def test_a_neuron_has_the_same_weights_alone_and_among_seventy():
     rng = np.random.default_rng(0)
     drives = INPUTS @ (rng.normal(size=(12, 70)) * rng.uniform(0, 0.4, 70))
@@ -451,6 +456,7 @@ def test_a_basis_over_seconds_is_read_at_whole_lags():
     assert_close(own, basis(np.linspace(0.02, 0.58, 29)), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_design_that_is_streamed_in_chunks_has_the_same_optimum(monkeypatch):
     monkeypatch.setattr(design, "_STORED_ENTRIES", 0)
     monkeypatch.setattr(design, "_CHUNK_ENTRIES", 0)

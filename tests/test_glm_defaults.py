@@ -36,6 +36,7 @@ def group_test(model, data, **options):
     return model.infer(jn.fit(model, data, **options).params, data).wald_test("inputs")
 
 
+@pytest.mark.slow
 def test_sparse_cells_get_sensible_predictions_and_calibrated_tests():
     train, test = sparse_cells(field=0)
     assert held_out(jn.GLM(), train, test) > held_out(jn.GLM(jn.Ridge(1.0)), train, test) - 0.02
@@ -149,6 +150,7 @@ def test_two_blocks_cannot_be_told_from_drift(kind):
     assert np.mean(abs(posterior.params.weights[0]) > 2 * posterior.standard_errors[0]) < 0.1
 
 
+@pytest.mark.slow
 def test_one_trial_of_each_condition_gets_no_p_value():
     inputs = np.broadcast_to(np.arange(2)[:, None, None], (2, 200, 1))
     data = jn.trials(np.random.default_rng(0).poisson(1 + inputs), inputs=inputs)
@@ -163,6 +165,7 @@ def unequal(lengths, effect):
     return jn.trials(counts, inputs=inputs, lengths=lengths)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [[62] * 12, [590] + [14] * 11, [590] + [19] * 8 + [0] * 3])
 def test_unequal_trials_keep_their_power(lengths):
     null, real = (group_test(jn.GLM(), unequal(lengths, each)).p_value for each in (0, 0.2))
@@ -186,8 +189,9 @@ def test_a_silent_baseline_is_flagged_under_maximum_likelihood_and_bounded_by_de
     assert abs(jn.fit(jn.GLM(), data).params.weights).max() < 8
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:These weights ran away", "ignore::jaxneuro.ConvergenceWarning")
-@pytest.mark.parametrize("model", [jn.GLM(), pytest.param(jn.GLM(None), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("model", [jn.GLM(), jn.GLM(None)])
 def test_a_tuning_curve_is_unknown_where_the_animal_never_went(model):
     rng = np.random.default_rng(1)
     place = np.r_[rng.uniform(0, 30, 3000), rng.uniform(70, 100, 3000)]
@@ -198,6 +202,7 @@ def test_a_tuning_curve_is_unknown_where_the_animal_never_went(model):
     assert 0 < errors[0] < 2 and (errors[1:] > 100).all()
 
 
+@pytest.mark.slow
 def test_spike_filters_use_the_lags_that_a_filter_does():
     rng, basis = np.random.default_rng(0), jn.BSpline(4, (0.02, 0.05))
     source = rng.poisson(0.1, 8000)
@@ -215,7 +220,9 @@ def test_spike_filters_use_the_lags_that_a_filter_does():
 def test_unix_times_in_a_design_fit_as_standardised_values(standardize):
     rng, seconds = np.random.default_rng(0), 0.1 * np.arange(600)
     data = jn.trials(rng.poisson(np.exp(0.02 * seconds + np.cos(seconds))), bin_width=0.1)
-    columns = np.c_[seconds, jn.Cyclic(4)(1.7e9 + seconds), jn.BSpline(2, (30, 60), 1)(seconds)]
+    columns = np.c_[
+        seconds, jn.Cyclic(4)(1.7e9 + seconds), jn.BSpline(2, (30, 60), 1)(seconds)[:, 1]
+    ]
     oracle = sm.GLM(np.ravel(data.counts), columns, sm.families.Poisson()).fit()
     times, model = 1.7e9 + seconds, jn.GLM(None)
     features = {

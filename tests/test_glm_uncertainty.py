@@ -33,6 +33,7 @@ def alarms(p_values):
     return np.mean(np.asarray(p_values) < 0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The Softplus link")
 @pytest.mark.parametrize(
     ("family", "link"),
@@ -97,6 +98,7 @@ def test_errors_match_statsmodels(family, link):
     np.testing.assert_allclose(default.wald_test("inputs").statistic, statistic, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_shifted_hand_velocity_rarely_looks_like_tuning(recordings):
     recording = scipy.io.loadmat(recordings / "m1_stevenson_2011.mat")
     data, model = jn.trials(recording["spikes"].T, bin_width=0.05), jn.GLM()
@@ -111,6 +113,7 @@ def test_shifted_hand_velocity_rarely_looks_like_tuning(recordings):
     assert 0.03 < robust < 0.07
 
 
+@pytest.mark.slow
 def test_default_is_calibrated_for_few_spikes_and_many_features():
     rng = np.random.default_rng(0)
     means = np.repeat([0.005, 0.5], 150)  # Ten spikes, and a thousand.
@@ -122,6 +125,7 @@ def test_default_is_calibrated_for_few_spikes_and_many_features():
         assert 0.005 < alarms(posterior.wald_test("inputs").p_value[:150]) < 0.09
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:These weights ran away")
 def test_only_what_is_identified_gets_an_error_bar():
     rng = np.random.default_rng(0)
@@ -174,6 +178,7 @@ def test_a_lasso_pins_weights_and_has_no_evidence():
         model.infer(params, small(), block_duration=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ridge", [0.0, 20.0])
 def test_evidence_matches_quadrature(ridge):
     data, model = small(), jn.GLM(prior=[jn.Ridge(ridge), jn.Smooth(50.0)])
@@ -194,6 +199,7 @@ def test_evidence_matches_quadrature(ridge):
     np.testing.assert_allclose(found, covariance, atol=5e-6)
 
 
+@pytest.mark.slow
 def test_history_reads_back_in_chunks_and_under_vmap(monkeypatch):
     monkeypatch.setattr(chunking, "_CHUNK_ENTRIES", 1)
     monkeypatch.setattr(chunking, "_STORED_ENTRIES", 1)
@@ -231,6 +237,7 @@ def test_history_reads_back_in_chunks_and_under_vmap(monkeypatch):
     np.testing.assert_allclose(tuning.values[1, 0, 0], typical, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_history_helps_to_predict_the_grasshopper_receptor():
     pytest.importorskip("nitime")
     script = Path(__file__).parents[1] / "experiments" / "grasshopper.py"

@@ -123,6 +123,7 @@ def test_orthonormal_trajectories_and_leaving_neurons_out():
     assert_close(MODEL.leave_neuron_out_errors(params(), data), errors, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_fast_and_slow_timescales_are_recovered_from_one_long_recording():
     rng = np.random.default_rng(2)
     arrays = rng.normal(size=(12, 3)), np.full(12, 300.0), np.full(12, 4.0), [0.2, 1.5, 20.0]
@@ -138,6 +139,7 @@ def test_fast_and_slow_timescales_are_recovered_from_one_long_recording():
     )
 
 
+@pytest.mark.slow
 def test_the_drifting_phy_session_converges_with_default_settings(recordings):
     times, clusters = (
         np.load(recordings / "phy_session" / f"spike_{name}.npy").ravel()
@@ -160,6 +162,7 @@ def test_impossible_sizes_are_refused_before_compiling(compilations):
     assert not compilations
 
 
+@pytest.mark.slow
 def test_a_lone_sparse_neuron_is_not_predicted_from_its_own_bin():
     """Rare bursts of two or three bins make the latent nearly a copy of the spikes."""
     rng = np.random.default_rng(0)
@@ -171,6 +174,7 @@ def test_a_lone_sparse_neuron_is_not_predicted_from_its_own_bin():
     assert np.median(expected) > 0.002 and expected.mean() < 2 * data.counts.mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "lengths"),
     [

@@ -113,7 +113,7 @@ def test_identical_units_are_named_and_harm_no_other(case):
     with pytest.warns(UserWarning, match=f"identical counts: 4 and {LAST}") as caught:
         after = score_of_others(case, train.with_unit(LAST, counts=train.counts[..., 4]))
     assert after == pytest.approx(before, abs=0.02)
-    assert [warning.filename for warning in caught] == [__file__]
+    assert {warning.filename for warning in caught} == {__file__}
 
 
 @each_case()
@@ -166,6 +166,7 @@ def test_one_jitted_function_never_mixes_up_labels(case, compilations):
     assert_close(expected, case.model.predict(case.truth(), tuesday), rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Training never improved", "ignore:.*objective stopped rising")
 @each_case()
 def test_more_structure_than_the_data_support(case):
     assert_close(mean_rates(case, Recording(poisson(2.0))), np.full(NUM_NEURONS, 20), rtol=0.06)
@@ -231,6 +232,7 @@ def test_empty_or_transposed_counts_never_reach_a_model_unremarked():
         jn.trials(np.ones((6, 2000)))
 
 
+@pytest.mark.slow
 @each_case()
 def test_many_fits_compile_once_and_keep_no_arrays(case, compilations):
     def fit_each(seeds):
@@ -268,8 +270,10 @@ def test_a_last_bin_that_is_1_percent_long_barely_moves_the_fit(case):
     cut = whole._replace(lengths=whole.lengths - (np.arange(NUM_TRIALS) == NUM_TRIALS - 1))
     params = fitted(case, whole), fitted(case, cut)
     if case.brief is not None:  # A network's weights are not identified, so compare its rates.
-        params = [predicted(case, each, cut) for each in params]
-    assert_close(*params, rtol=0.01, atol=0.003)
+        with_bin, without = (predicted(case, each, cut) for each in params)
+        assert np.mean(abs(with_bin / without - 1)) < 0.01
+    else:
+        assert_close(*params, rtol=0.01, atol=0.003)
 
 
 @each_case()

@@ -58,6 +58,7 @@ def usual_score(name):
     return score_of_others(name, fitted(name, complete(counts_of(name))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["silent", "constant", "identical"])
 def test_an_awkward_unit_keeps_its_rate_and_harms_no_other(name, kind):
     counts = counts_of(name)

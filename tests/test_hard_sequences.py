@@ -40,6 +40,7 @@ def test_plds_trials_of_1_2_and_3_bins_equal_a_dense_gaussian(method):
         assert_close((posterior.mean[bins], posterior.covariance[bins]), exact, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("gpfa")
 def test_gpfa_covariances_factorise_with_slow_latents_and_noise_1e_6_over_10_000_bins():
     truth, model = gpfa_truth(), jn.GPFA(2)
@@ -76,6 +77,7 @@ def test_samples_and_predictions_both_jump_at_the_bin_of_a_pulse(case):
     assert np.diff(effect, prepend=0).argmax() == 20
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("hmm")
 def test_the_gradient_of_a_fit_with_hard_zeros_matches_finite_differences(float64):
     transitions = np.array([[0.7, 0.3, 0], [0, 0.6, 0.4], [0, 0, 1]])

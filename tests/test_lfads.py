@@ -97,10 +97,10 @@ def test_validation_trials_never_train():
 
 
 def test_the_best_weights_are_returned_and_patience_ends_training():
-    noise = jn.trials(np.random.default_rng(0).poisson(2.0, SHAPE))
-    data = awkward(CASE).trials().with_counts(noise.counts)
+    gains = np.random.default_rng(1).choice([0.8, 1.2], (SHAPE[0], 1, 1))  # Soon learned.
+    data = awkward(CASE).trials().with_counts(np.random.default_rng(0).poisson(2 * gains, SHAPE))
     fit = jn.fit(small_lfads(patience=0.1), data)
-    assert fit.converged and fit.diagnostics["best_step"] < fit.num_steps < 250
+    assert fit.converged and 0 < fit.diagnostics["best_step"] < fit.num_steps < 250
     assert fit.objective == fit.trace[fit.diagnostics["best_step"]] == fit.trace.max()
 
 
@@ -130,6 +130,7 @@ def test_merging_windows_gives_back_the_signal(num_bins, length):
     assert_close(windows.merged(cut, starts, num_bins), signal, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("simulate", "settings"),
     [
@@ -211,6 +212,7 @@ def test_one_count_of_1000(data):
     assert jn.co_smoothing(CASE.model, fit.params, awkward(CASE, 1).trials(), [1, 2]) > 0
 
 
+@pytest.mark.slow
 def test_any_optimiser_serves_and_non_finite_updates_are_skipped(data, tmp_path):
     def spoil(updates, params):
         """In about a third of the steps."""
@@ -285,6 +287,7 @@ def test_bad_searches_are_refused(data, model, ranges, message):
         jn.fit_population(model, data, ranges=ranges)
 
 
+@pytest.mark.slow
 def test_ten_stimuli_in_a_cycle_are_learned():
     rng = np.random.default_rng(1)
     rates = 0.3 * np.exp(rng.normal(0, 0.8, (10, 1, 20)))
@@ -293,7 +296,9 @@ def test_ten_stimuli_in_a_cycle_are_learned():
         for size in (40, 10)
     )
     sizes = {"encoder_size": 16, "controller_size": 8, "generator_size": 16}
-    model = jn.LFADS(8, num_inferred_inputs=2, num_steps=300, batch_size=16, num_samples=4, **sizes)
+    model = jn.LFADS(
+        8, num_inferred_inputs=2, num_steps=1500, batch_size=16, num_samples=4, **sizes
+    )
     assert jn.co_smoothing(model, jn.fit(model, train).params, test, [3, 7, 11, 15, 19]) > 0.3
 
 

@@ -11,6 +11,7 @@ PARAMS = jn.MixtureParams([[1.0], [8.0]], [0.6, 0.4])
 SCORES = stats.poisson.logpmf(COUNTS[:, None], [1, 8]) + np.log([0.6, 0.4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["em", "coordinate_ascent"])
 @pytest.mark.parametrize("weights", [None, (0.7, 0.3), (0.3, 0.7), (0.5, 0.5)])
 def test_down_and_up_rates_are_recovered(method, weights):

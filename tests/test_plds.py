@@ -117,6 +117,7 @@ def test_eigenvalues_and_the_subspace_are_recovered(model):
     assert np.degrees(linalg.subspace_angles(fit.params.loadings, truth.loadings).max()) < 5
 
 
+@pytest.mark.slow
 def test_laplace_em_that_goes_downhill_returns_its_best_state_and_says_so():
     data = sample(CASE).trials()
     with pytest.warns(jn.ConvergenceWarning, match="stopped rising.*best state"):
@@ -198,6 +199,7 @@ def test_sample_and_infer_agree_on_the_bin_where_a_pulse_acts(when):
         assert np.abs(path[:, :when]).max(initial=0) < 0.02
 
 
+@pytest.mark.slow
 def test_covariances_factorise_at_radius_0_999_with_noise_1e_6_over_10_000_bins():
     truth = plds_truth()
     slow = jn.PLDSParams(
@@ -218,6 +220,7 @@ def test_covariances_factorise_at_radius_0_999_with_noise_1e_6_over_10_000_bins(
         assert 0.4 < (errors**2).mean() < 2.5
 
 
+@pytest.mark.slow
 def test_frozen_dynamics_stay_bit_identical_while_another_days_readout_is_fitted():
     first = jn.fit(VARIATIONAL, sample(CASE).trials()).params
     names = ("dynamics", "dynamics_noise", "input_weights")
@@ -260,9 +263,9 @@ def test_misuse_is_named_before_compiling(use, message, compilations):
 
 def driven(shift):
     rng = np.random.default_rng(0)
-    inputs, latents = rng.normal(size=(10, 40, 1)), np.zeros((10, 41))
+    inputs, latents = rng.normal(size=(40, 40, 1)), np.zeros((40, 41))
     for t in range(40):
-        latents[:, t + 1] = 0.8 * latents[:, t] + 0.5 * inputs[:, t, 0] + 0.2 * rng.normal(size=10)
+        latents[:, t + 1] = 0.8 * latents[:, t] + 0.5 * inputs[:, t, 0] + 0.2 * rng.normal(size=40)
     counts = rng.poisson(np.exp(latents[:, 1:, None] * np.linspace(-0.7, 0.7, 10)))
     return jn.trials(counts, inputs=5 * inputs + shift)
 
@@ -293,6 +296,7 @@ def test_inputs_that_the_parameters_cannot_use_are_named():
         jn.PLDS(1).check(driven(0), params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 7])
 def test_eigenvalues_for_tpus_match_lapack_with_their_derivatives(size):
     rng = np.random.default_rng(size)

@@ -6,6 +6,7 @@ constructors of TensorFlow Probability's distributions and bijectors.
 """
 
 import dataclasses
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -65,7 +66,14 @@ def describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     if getattr(value, "__module__", "").startswith("tensorflow_probability"):
         for node in ("distribution", "bijector"):
             if _tfp_class(node, type(value).__name__) is not None:
-                return {node: type(value).__name__, "fields": each(value.parameters)}
+                # Defaults include functions, which a file cannot hold and does not need.
+                defaults = inspect.signature(type(value).__init__).parameters
+                given = {
+                    key: field
+                    for key, field in value.parameters.items()
+                    if key not in defaults or field is not defaults[key].default
+                }
+                return {node: type(value).__name__, "fields": each(given)}
     if hasattr(value, "init") and hasattr(value, "update"):
         return {"optimizer": None}
     raise TypeError(

@@ -16,7 +16,7 @@ from jaxneuro.numerics.regression.geometry import Geometry
 from jaxneuro.numerics.regression.objective import Coefficients, Regression
 
 _SILENCED = 1e-3  # Of the variance of a count at the neuron's mean.
-_NEGLIGIBLE = 1e-3  # Of the variance of a standardised combination.
+_NEGLIGIBLE = 1e-3  # As a variance, of a standardised combination or of the drive.
 
 
 def runaway_weights(
@@ -82,10 +82,16 @@ def _of_neuron(
     values, vectors = jnp.linalg.eigh(everywhere * gains[:, None] * gains[None])
     varies = values > _NEGLIGIBLE
     whitening = vectors * (varies * jax.lax.rsqrt(positive(values)))[None]
-    heard = whitening.T @ (heard * gains[:, None] * gains[None]) @ whitening
-    shares, rotation = jnp.linalg.eigh(heard + jnp.diag(~varies))
-    # The directions come first, so the first columns of Q are an orthonormal basis for them.
-    found = shares < _NEGLIGIBLE
-    basis = jnp.linalg.qr((whitening @ rotation * found[None])[:-1])[0]
+    whitening *= gains[:, None]
+    shares, rotation = jnp.linalg.eigh(whitening.T @ heard @ whitening + jnp.diag(~varies))
+    directions = whitening @ rotation
+    # A feature with rare, huge values is nearly all in silenced bins, yet the rest may fix it.
+    weights, bias, _ = problem.split(point)
+    lengths = directions.T @ everywhere @ jnp.append(weights * free, bias + center @ weights)
+    effects = lengths**2 * (shares - 30 * jnp.finfo(shares.dtype).eps) / heard[-1, -1]
+    found = (shares < _NEGLIGIBLE) & (effects < _NEGLIGIBLE)
+    order = jnp.argsort(~found)  # The first columns of Q then span the directions found.
+    found, directions = found[order], safe_divide(directions[:, order], gains[:, None], 0.0)
+    basis = jnp.linalg.qr((directions * found[None])[:-1])[0]
     involvement = (basis**2 * found[None, : basis.shape[1]]).sum(1)
     return free & (involvement > 0.5 / free.sum())
