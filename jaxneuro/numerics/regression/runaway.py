@@ -5,6 +5,9 @@ Going further along it always raises the likelihood. One feature at its extreme 
 combination, and so are all the categories together where the baseline one is silent.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -16,7 +19,8 @@ from jaxneuro.numerics.regression.geometry import Geometry
 from jaxneuro.numerics.regression.objective import Coefficients, Regression
 
 _SILENCED = 1e-3  # Of the variance of a count at the neuron's mean.
-_NEGLIGIBLE = 1e-3  # As a variance, of a standardised combination or of the drive.
+_NEGLIGIBLE = 1e-3  # Of the variance of a standardised combination.
+_MOST_ERRORS = 2  # Standard errors, from the fit to one that went twice as far.
 
 
 def runaway_weights(
@@ -59,9 +63,12 @@ def _silenced(
 ) -> Bool[Array, "bin neuron"]:
     """The bins whose count the fit is all but sure of."""
     means, usual = problem.family.mean(chunk.drive(point)), problem.mean_counts[None, neurons]
-    if problem.family.name == "bernoulli":
-        means, usual = means * (1 - means), usual * (1 - usual)
-    return (means < _SILENCED * usual) & (chunk.exposure > 0)
+    silenced = _variances(problem, means) < _SILENCED * _variances(problem, usual)
+    return silenced & (chunk.exposure > 0)
+
+
+def _variances(problem: Regression, means: Array) -> Array:
+    return means * (1 - means) if problem.family.name == "bernoulli" else means
 
 
 def _of_neuron(
@@ -71,13 +78,16 @@ def _of_neuron(
     center: Float[Array, " feature"],
     free: Bool[Array, " feature"],
 ) -> Bool[Array, " feature"]:
-    def products(chunk: Chunk) -> tuple[Array, Array]:
+    def rows_of(chunk: Chunk) -> tuple[Array, Array]:
+        """The features with a column of ones, in all observed bins and in those not silenced."""
         rows = (chunk.features(point) - center[None]) * free[None]
         rows = jnp.pad(rows, ((0, 0), (0, 1)), constant_values=1) * (chunk.exposure > 0)
-        heard = ~_silenced(problem, chunk, point[None], neuron[None])
-        return sum_of_outer_products(rows, rows), sum_of_outer_products(rows * heard, rows)
+        return rows, rows * ~_silenced(problem, chunk, point[None], neuron[None])
 
-    everywhere, heard = problem.design.total(products, neuron[None], copies=True)
+    def total(function: Callable[[Chunk], Any]) -> Any:
+        return problem.design.total(function, neuron[None], copies=True)
+
+    everywhere, heard = total(lambda chunk: [sum_of_outer_products(r, r) for r in rows_of(chunk)])
     gains = safe_divide(jnp.ones(()), safe_sqrt(jnp.diagonal(everywhere)), 0.0)
     values, vectors = jnp.linalg.eigh(everywhere * gains[:, None] * gains[None])
     varies = values > _NEGLIGIBLE
@@ -86,10 +96,16 @@ def _of_neuron(
     shares, rotation = jnp.linalg.eigh(whitening.T @ heard @ whitening + jnp.diag(~varies))
     directions = whitening @ rotation
     # A feature with rare, huge values is nearly all in silenced bins, yet the rest may fix it.
+    # So going as far again along a direction must also cost next to no likelihood.
     weights, bias, _ = problem.split(point)
     lengths = directions.T @ everywhere @ jnp.append(weights * free, bias + center @ weights)
-    effects = lengths**2 * (shares - 30 * jnp.finfo(shares.dtype).eps) / heard[-1, -1]
-    found = (shares < _NEGLIGIBLE) & (effects < _NEGLIGIBLE)
+
+    def information(chunk: Chunk) -> Array:
+        variances = _variances(problem, problem.family.mean(chunk.drive(point[None])))
+        return (variances * (rows_of(chunk)[1] @ directions) ** 2).sum(0)
+
+    found = shares < _NEGLIGIBLE
+    found &= (found * lengths**2).sum() * total(information) < _MOST_ERRORS**2
     order = jnp.argsort(~found)  # The first columns of Q then span the directions found.
     found, directions = found[order], safe_divide(directions[:, order], gains[:, None], 0.0)
     basis = jnp.linalg.qr((directions * found[None])[:-1])[0]
