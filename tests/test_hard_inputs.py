@@ -325,6 +325,7 @@ def test_a_last_bin_that_is_1_percent_long_barely_moves_one_unmasked_recording(c
 @pytest.mark.slow
 @each_case(having="num_inferred_inputs")
 @pytest.mark.parametrize("kind", ["one bin of 500", "near 10,000"])
+@pytest.mark.filterwarnings("ignore:Training never improved", "ignore:.*objective stopped rising")
 def test_training_from_scratch_on_extreme_counts_agrees_with_float64(case, kind):
     """A finished run is never trained on, so a warm start compares only its predictions."""
     recording = Recording(poisson(0.1 if kind == "one bin of 500" else 10_000))

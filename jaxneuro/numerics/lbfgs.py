@@ -106,6 +106,8 @@ def after_trying(
 ) -> tuple[Search, Bool[Array, ""]]:
     """Move to the point tried if it is better, or else shorten the step. Also say which."""
     change, integrated = value - search.value, (search.gradient + gradient) @ search.step / 2
+    # A second look at the best point replaces the first, whose value may have been rounded up.
+    change = jnp.where((search.length == 0) & jnp.isfinite(change), 0, change)
     moved = jnp.isinf(search.remaining) | has_risen(change, integrated, resolution)
     memory = remember(search.memory, search.step, jnp.where(moved, search.gradient - gradient, 0))
     direction = ascent_direction(memory, gradient, precondition)
