@@ -16,7 +16,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
-import numpy as np
 
 if sys.argv[2:]:
     address = f"127.0.0.1:{sys.argv[2]}"

@@ -1,5 +1,6 @@
 """Many fits of one problem, laid out over batches and devices."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -60,41 +61,45 @@ class Lanes(eqx.Module):
         if self.layout is None:
             return function(self.problem, values)
 
-        def of_lane(lane: tuple) -> PyTree:
-            settings, value = lane
-            model = with_settings(self.problem.model, settings)
-            return function(replace(self.problem, model=model), value)
+        arrays, rest = eqx.partition(self.problem, eqx.is_array)
 
-        return _mapped(of_lane, (self.settings, values), self.layout)
+        def of_lane(arrays: Problem, lane: tuple) -> PyTree:
+            (settings, value), problem = lane, eqx.combine(arrays, rest)
+            return function(replace(problem, model=with_settings(problem.model, settings)), value)
+
+        return _mapped(of_lane, arrays, (self.settings, values), self.layout)
 
 
 def with_settings(model: Model, settings: dict[str, Array]) -> Model:
     return eqx.tree_at(lambda m: [getattr(m, name) for name in settings], model, settings.values())
 
 
-def _mapped(function: Callable[[PyTree], PyTree], values: PyTree, layout: Layout) -> PyTree:
+def _mapped(
+    function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, values: PyTree, layout: Layout
+) -> PyTree:
+    """`shared` is an argument, since `shard_map` cannot close over arrays that lie on its mesh."""
     num_lanes = len(jax.tree.leaves(values)[0])
     batches = layout.batches(num_lanes)
     order, width = batches.ravel(), batches.shape[-1]
 
-    def on_device(values: PyTree) -> PyTree:
+    def on_device(shared: PyTree, values: PyTree) -> PyTree:
+        of_lane = functools.partial(function, shared)
         if width == 1:
-            return jax.lax.map(function, values)
+            return jax.lax.map(of_lane, values)
         # Sizes are spelt out, since a leaf may be empty, as the inputs' weights often are.
         shape = len(batches), width
         values = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), values)
-        results = jax.lax.map(jax.vmap(function), values)
+        results = jax.lax.map(jax.vmap(of_lane), values)
         return jax.tree.map(lambda leaf: leaf.reshape(math.prod(shape), *leaf.shape[2:]), results)
 
     if len(order) > num_lanes:
         values = jax.tree.map(lambda leaf: leaf[order], values)
     if layout.mesh is None:
-        return jax.tree.map(lambda leaf: leaf[:num_lanes], on_device(values))
+        return jax.tree.map(lambda leaf: leaf[:num_lanes], on_device(shared, values))
     # Within a compiled function, the axes of a mesh that the user has set are automatic.
     mesh = layout.mesh if isinstance(layout.mesh, Mesh) else jax.sharding.get_abstract_mesh()
     split = PartitionSpec(mesh.axis_names)
-    results = jax.shard_map(on_device, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)(
-        values
-    )
+    specs = {"in_specs": (PartitionSpec(), split), "out_specs": split}
+    results = jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(shared, values)
     results = jax.tree.map(lambda leaf: leaf[:num_lanes], results)
     return jax.lax.with_sharding_constraint(results, NamedSharding(mesh, PartitionSpec()))
