@@ -46,7 +46,7 @@ def covered_bins(
     starts, lengths = xp.asarray(starts), xp.asarray(lengths)
     order = xp.argsort(starts)
     stops = xp.where(lengths > 0, starts + TICKS_PER_BIN * lengths, 0)
-    reach = xp.append(0, xp.maximum.accumulate(stops[order]))
+    reach = xp.pad(xp.maximum.accumulate(stops[order]), (1, 0))
     edges = xp.asarray(trial_starts)[:, None] + TICKS_PER_BIN * xp.arange(num_bins)[None]
     return reach[xp.searchsorted(starts[order], edges + TICKS_PER_BIN - _SLACK)] > edges + _SLACK
 
@@ -57,6 +57,6 @@ def repeated_bins(
     """The bins that lie in a trial that began earlier."""
     order = np.argsort(np.asarray(starts), kind="stable")
     firsts, sizes = np.asarray(starts)[order], np.asarray(lengths)[order]
-    reach = np.append(0, np.maximum.accumulate(firsts + TICKS_PER_BIN * sizes)[:-1])
+    reach = np.pad(np.maximum.accumulate(firsts + TICKS_PER_BIN * sizes)[:-1], (1, 0))
     repeated = np.minimum((reach - firsts - _SLACK) / TICKS_PER_BIN, sizes)
     return np.arange(num_bins) < repeated[order.argsort(), None]
