@@ -2,7 +2,8 @@
 
 python experiments/gradient_accuracy.py [MODEL ...]
 
-Each is the slope of a co-smoothing score in the log of one hyperparameter, from four keys.
+Each is the slope of a co-smoothing score in the log of one hyperparameter, from four keys. For
+GPFA it is the slope in the scale of every other training trial.
 """
 
 import sys
@@ -13,14 +14,13 @@ import numpy as np
 
 import jaxneuro as jn
 
-STEP, NUM_KEYS = 3e-4, 4
+STEP, NUM_KEYS = 3e-3, 4
 MODELS = {
     "gamma-poisson": lambda value: jn.GammaPoisson(concentration=1.1 * value),
     "mixture": lambda value: jn.PoissonMixture(4, concentration=1.1 * value),
     "hmm": lambda value: jn.PoissonHMM(4, concentration=1.1 * value),
     "glm": lambda value: jn.GLM(jn.Ridge(30 * value), coupling=2),
-    # At the default of 0.01 no neuron's floor binds, and the slope is exactly zero.
-    "gpfa": lambda value: jn.GPFA(6, variance_floor=0.9 * value),
+    "gpfa": lambda value: jn.GPFA(6),
     "plds": lambda value: jn.PLDS(6, loading_scale=value),
 }
 
@@ -34,9 +34,13 @@ def stevenson():
     return jn.trials(counts[0, :4000, :40].reshape(80, 50, -1), bin_width=0.05)
 
 
-def score(build, train, test, value, key):
+def score(build, train, test, value, key, tol=None):
     model = build(value)
-    params = jn.fit(model, train, key=key).params
+    if isinstance(model, jn.GPFA):  # Its one hyperparameter is a floor, which does not bind.
+        train = train.with_counts(
+            train.counts * value ** (np.arange(len(train)) % 2)[:, None, None]
+        )
+    params = jn.fit(model, train, key=key, tol=tol).params
     return jn.co_smoothing(model, params, test, np.arange(3, test.num_neurons, 4))
 
 
@@ -46,7 +50,7 @@ def slopes(build, load):
     parts = jn.split(load(), test_fraction=0.2)
     found = [float(gradient(*parts, 1.0, key)) for key in keys]
     with jax.enable_x64(True):
-        at = partial(score, build, *jn.split(load(), test_fraction=0.2))
+        at = partial(score, build, *jn.split(load(), test_fraction=0.2), tol=1e-18)
         exact = [float(at(1 + STEP, key) - at(1 - STEP, key)) / (2 * STEP) for key in keys]
     return np.array(found), np.array(exact)
 

@@ -42,7 +42,7 @@ def stack_trials(
                 "0. Each trial needs time as its first axis, and the same columns."
             )
     lengths = np.array([len(array) for array in arrays])
-    longest = max(lengths.max(), num_bins or 0)
+    longest = max(int(lengths.max()), num_bins or 0)
     xp = array_module(arrays)
     return xp.stack([xp.pad(a, ((0, longest - len(a)), (0, 0))) for a in arrays]), lengths
 

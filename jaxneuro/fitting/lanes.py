@@ -99,7 +99,7 @@ def _mapped(
     # Within a compiled function, the axes of a mesh that the user has set are automatic.
     mesh = layout.mesh if isinstance(layout.mesh, Mesh) else jax.sharding.get_abstract_mesh()
     split = PartitionSpec(mesh.axis_names)
-    specs = {"in_specs": (PartitionSpec(), split), "out_specs": split}
+    specs: dict[str, Any] = {"in_specs": (PartitionSpec(), split), "out_specs": split}
     results = jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(shared, values)
     results = jax.tree.map(lambda leaf: leaf[:num_lanes], results)
     return jax.lax.with_sharding_constraint(results, NamedSharding(mesh, PartitionSpec()))

@@ -103,8 +103,12 @@ def after_trying(
     precondition: Callable[[Vector], Vector],
     longest_length: Callable[[Vector], Array],
     resolution: Float[Array, ""],
+    slope_resolution: Float[Array, ""] | float = jnp.inf,
 ) -> tuple[Search, Bool[Array, ""]]:
-    """Move to the point tried if it is better, or else shorten the step. Also say which."""
+    """Move to the point tried if it is better, or else shorten the step. Also say which.
+
+    `resolution` is that of values. Where slopes are exact, they resolve far smaller gains.
+    """
     change, integrated = value - search.value, (search.gradient + gradient) @ search.step / 2
     # A second look at the best point replaces the first, whose value may have been rounded up.
     change = jnp.where((search.length == 0) & jnp.isfinite(change), 0, change)
@@ -119,7 +123,8 @@ def after_trying(
     progressed = (remaining < 0.7 * search.least_remaining) | (
         value > search.last_progress + resolution
     )
-    num_idle = jnp.where(progressed | (length * remaining > resolution), 0, search.num_idle + 1)
+    busy = (length * remaining > resolution) | (moved & (integrated > slope_resolution))
+    num_idle = jnp.where(progressed | busy, 0, search.num_idle + 1)
     record = select(progressed, (remaining, value), (search.least_remaining, search.last_progress))
     remaining = jnp.where(num_idle >= _PATIENCE, 0, remaining)  # Only rounding is left.
     return Search(

@@ -200,7 +200,7 @@ def _wald_test(posterior: GLMPosterior, start: int, stop: int) -> WaldTest:
         posterior.spread, posterior.mean
     )
     p_value, cause = posterior._verdict(test)
-    return WaldTest(p_value, test.statistic, test.count, test.by_sandwich[0] / test.count, cause)
+    return WaldTest(p_value, test.statistic, test.rank, test.by_sandwich[0] / test.rank, cause)
 
 
 def _warn_of(causes: Int[Array, "*coefficient neuron"]) -> None:

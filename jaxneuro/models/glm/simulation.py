@@ -74,7 +74,7 @@ def simulate(
 def refuse_runaway(data: Trials) -> None:
     if is_traced(data):
         return
-    exploded = np.isinf(data.counts).any(-1)
+    exploded = np.isinf(np.asarray(data.counts)).any(-1)
     if exploded.any():
         trial, first_bin = np.argwhere(exploded)[0]
         raise RunawayError(

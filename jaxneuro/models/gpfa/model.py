@@ -50,6 +50,7 @@ class GPFA(Model):
 
     params_class: ClassVar = GPFAParams
     default_max_steps: ClassVar[int] = 1000
+    default_tol: ClassVar[float] = 1e-7
     accepts_real_values: ClassVar[bool] = True
     takes_inputs: ClassVar[bool] = False
 
@@ -174,7 +175,8 @@ class GPFA(Model):
         # The first try evaluates the start itself. Later ones already know their starting value.
         objective = jnp.where(jnp.isinf(before.remaining), after.value, before.value)
         params = training.in_own_units(after.point.params(training, data.bin_width))
-        info = Info(objective + training.log_jacobian, remaining=before.remaining)
+        # The search's quadratic model sees only part of what a flat valley holds.
+        info = Info(objective + training.log_jacobian, remaining=10 * before.remaining)
         return replace(state, params=params, optimizer=after), info
 
     def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:

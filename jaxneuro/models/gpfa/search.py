@@ -65,6 +65,7 @@ def try_step(search: lbfgs.Search, training: Training) -> lbfgs.Search:
         return jnp.concatenate([ahead.log_timescales, ahead.excess])
 
     size = abs(search.value) + training.observations.num_seen.sum()
+    resolution = 20 * jnp.finfo(value.dtype).eps * size
     return lbfgs.after_trying(
         search,
         tried,
@@ -72,7 +73,8 @@ def try_step(search: lbfgs.Search, training: Training) -> lbfgs.Search:
         ravel_pytree(slope)[0],
         precondition=lambda gradient: ravel_pytree(scoring(unravel(gradient)))[0],
         longest_length=lambda direction: 1 / abs(bounded(direction)).max(initial=1),
-        resolution=20 * jnp.finfo(value.dtype).eps * size,
+        resolution=resolution,
+        slope_resolution=1e-4 * resolution,
     )[0]
 
 

@@ -75,7 +75,7 @@ class PLDSParams(InputParams):
             np.zeros((size, 0)) if input_weights is None else input_weights
         )
         if input_mean is None or not np.size(input_mean):
-            input_mean = np.zeros(np.delete(self.input_weights.shape, -2))
+            input_mean = np.zeros(self.input_weights.shape[:-2] + self.input_weights.shape[-1:])
         self.input_mean = as_float(input_mean)
         self.bin_width, self.input_origin = bin_width, input_origin
 

@@ -21,7 +21,7 @@ class Test(NamedTuple):
     """A χ² statistic under the Laplace covariance, and what the other covariances make of it.
 
     Attributes:
-        count: How many combinations of coefficients it tests.
+        rank: How many combinations of coefficients it tests.
         by_sandwich, by_gains: The statistic's mean under the null, and the degrees of freedom above
             and below of the F distribution that its ratio to that mean follows.
         between_trials: Whether it rests mostly on differences between trials.
@@ -29,14 +29,14 @@ class Test(NamedTuple):
     """
 
     statistic: Float[Array, "*test"]
-    count: Int[Array, "*test"]
+    rank: Int[Array, "*test"]
     by_sandwich: tuple[Array, Array, Array]
     by_gains: tuple[Array, Array, Array] | None
     between_trials: Bool[Array, "*test"]
     slow: Bool[Array, "*test"]
 
     def p_values(self) -> list[Float[Array, "*test"]]:
-        plain = gammaincc(self.count / 2, self.statistic / 2)
+        plain = gammaincc(self.rank / 2, self.statistic / 2)
         others = (each for each in (self.by_sandwich, self.by_gains) if each is not None)
         return [plain, *(_f_tail(self.statistic / positive(mean), *rest) for mean, *rest in others)]
 

@@ -106,7 +106,7 @@ class Laplace(NamedTuple):
         (center, frame), blocks = self._frame(), self.blocks
         basis, size = frame.basis * frame.identified[None], len(center)
 
-        def of_bins(bins: _Bins) -> tuple[Array, Array, Array, Any]:
+        def of_bins(bins: _Bins) -> tuple[Any, ...]:
             rows, slopes = self._rows(bins, center, basis), bins.slopes[:, :1]
             scores = jnp.hstack([rows * slopes, bins.slopes[:, 1:], bins.exposure > 0])
             curvatures = self._curvature(bins, center, basis), bins.dispersion_bend
