@@ -14,7 +14,7 @@ import numpy as np
 
 import jaxneuro as jn
 
-STEP, NUM_KEYS = 3e-3, 4
+STEP, NUM_KEYS = 1e-3, 4
 MODELS = {
     "gamma-poisson": lambda value: jn.GammaPoisson(concentration=1.1 * value),
     "mixture": lambda value: jn.PoissonMixture(4, concentration=1.1 * value),
