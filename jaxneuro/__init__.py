@@ -8,8 +8,8 @@ from jaxneuro.data.arrays import trials
 from jaxneuro.data.bases import Basis, BSpline, Cyclic, RaisedCosine
 from jaxneuro.data.curves import Curve
 from jaxneuro.data.design import Design, design
-from jaxneuro.data.readers import read_spikes
-from jaxneuro.data.readers.counts import read_counts
+from jaxneuro.data.operations import concatenate
+from jaxneuro.data.readers.files import read_counts, read_spikes
 from jaxneuro.data.resampling import resample
 from jaxneuro.data.spikes import Spikes
 from jaxneuro.data.terms import Covariate, Events, Filter, Tuning
@@ -100,6 +100,7 @@ __all__ = [
     "bits_per_spike",
     "co_smoothing",
     "compare",
+    "concatenate",
     "cross_validate",
     "datasets",
     "decode",

@@ -14,29 +14,33 @@ import numpy as np
 import jaxneuro as jn
 from jaxneuro.data.checks import checked_bin_width, listed
 from jaxneuro.data.quality import MAX_UNITS
-from jaxneuro.data.readers import read_either
+from jaxneuro.data.readers.files import read_either
 from jaxneuro.evaluation.candidates import CANDIDATES, choose_candidates
 
 FAILED, BAD_ARGUMENT, INTERRUPTED = 1, 2, 130
 DEFAULT_BIN_WIDTH = 0.02
 _FILE_OPTIONS: dict[str, dict[str, Any]] = {
     "table": {"metavar": "NAME", "help": "NWB: an interval table to take as the trials"},
-    "time_unit": {"metavar": "UNIT", "help": "tables and MATLAB: s, ms, us, ns or min"},
+    "format": {"metavar": "NAME", "help": "nwb, phy, table or matlab (default: by the suffix)"},
+    "time_unit": {"metavar": "UNIT", "help": "of spike times: s, ms, us, ns or min"},
     "sample_rate": {"metavar": "HZ", "type": float, "help": "for times that are sample numbers"},
-    "groups": {"metavar": "LABEL", "nargs": "+", "help": "Phy: which to keep (default: not noise)"},
+    "groups": {"metavar": "LABEL", "nargs": "+", "help": "units to keep (default: not noise)"},
+    "one_clock": {"action": "store_true", "default": None, "help": "times only seem to restart"},
+    "max_rate": {"metavar": "HZ", "type": float, "help": "the highest mean rate (default: 500)"},
     "time_column": {"metavar": "NAME", "help": "tables: a name or a position from 0"},
     "unit_column": {"metavar": "NAME", "nargs": "+", "help": "tables: the same, or none"},
-    "wide": {"action": "store_true", "default": None, "help": "tables: a column for each unit"},
+    "trial_column": {"metavar": "NAME", "nargs": "+", "help": "tables: what tells trials apart"},
+    "wide": {"action": argparse.BooleanOptionalAction, "help": "tables: a column for each unit"},
     "trial_window": {
         "metavar": "SECONDS",
         "nargs": 2,
         "type": float,
-        "help": "tables: each trial's start and stop",
+        "help": "each trial's start and stop, where times restart",
     },
     "decimal": {"choices": [".", ","], "metavar": "MARK", "help": "tables: a point or a comma"},
-    "variable": {"metavar": "NAME", "help": "MATLAB and .npz: which one holds the spikes"},
+    "variable": {"metavar": "NAME", "help": "MATLAB, .npz and NWB: which one holds the spikes"},
     "unit_variable": {"metavar": "NAME", "help": "MATLAB: each spike's unit, or none"},
-    "axes": {"metavar": "ORDER", "help": "counts: such as trial,time,neuron"},
+    "axes": {"metavar": "ORDER", "help": "such as trial,time,neuron; of cells, trial,unit"},
 }
 
 
@@ -50,6 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (OSError, ValueError, ImportError, MemoryError) as error:
             flags = [
                 _flag(name) for name in (*_FILE_OPTIONS, "bin_width") if f"{name}=" in str(error)
+            ]
+            flags = [
+                "--no-wide" if "wide=False" in str(error) and f == "--wide" else f for f in flags
             ]
             _report(
                 "error", f"{error} On the command line: {', '.join(flags)}." if flags else error
@@ -92,10 +99,9 @@ def _compare(arguments: argparse.Namespace) -> int:
 
 def _read(file: Path, bin_width: float | None, options: dict[str, Any]) -> jn.Trials:
     """Spike times, binned, or counts as they are."""
-    if options.get("unit_column") == ["none"]:
-        options["unit_column"] = False
-    if options.get("unit_variable") == "none":
-        options["unit_variable"] = False
+    for name in ("unit_column", "trial_column", "unit_variable"):
+        if options.get(name) in ("none", ["none"]):
+            options[name] = False
     table = options.pop("table", None)
     found = read_either(file, bin_width, **options)
     if isinstance(found, jn.Trials):
@@ -103,6 +109,8 @@ def _read(file: Path, bin_width: float | None, options: dict[str, Any]) -> jn.Tr
             raise ValueError(f"{file} holds binned counts, to which --table does not apply.")
         return found
     data = found.bin(bin_width or DEFAULT_BIN_WIDTH, table=table)
+    for reason, number in found.dropped.items():
+        print(f"Spikes left out: {number:,} {reason}")
     if found.num_units <= MAX_UNITS and len(suspects := found.summary().suspects):
         _report(
             "warning",

@@ -155,7 +155,7 @@ def test_nan_and_stray_events_are_dropped_with_their_labels():
     with pytest.warns(UserWarning, match=r"Dropped 2 of 4.*\(rows 1\).*outside.*\(rows 2\)"):
         data = with_cues([1.5, np.nan, 0.0, 4.25]).bin(0.1, align="cue", window=(-0.1, 0.1))
     assert list(data.trial_info["name"]) == ["a", "d"]
-    assert_allclose(data.times[:, 1], [1.5, 4.25])
+    assert_allclose(data.recording_times[:, 1], [1.5, 4.25])
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import sys
 from dataclasses import replace
 
 import numpy as np
-import pymatreader
 import pytest
+import scipy.io
 from scipy import stats
 from scipy.io import savemat
 
@@ -90,8 +90,8 @@ def test_the_command_needs_the_bin_width_and_axes_of_counts(tmp_path, capsys, na
 
 def test_a_matlab_file_of_counts_is_loaded_once(monkeypatch, tmp_path, capsys):
     savemat(path := tmp_path / "counts.mat", {"y": np.random.default_rng(0).poisson(2, (600, 4))})
-    loads, load = [], pymatreader.read_mat
-    monkeypatch.setattr(pymatreader, "read_mat", lambda path: loads.append(path) or load(path))
+    loads, load = [], scipy.io.loadmat
+    monkeypatch.setattr(scipy.io, "loadmat", lambda at, **how: loads.append(at) or load(at, **how))
     arguments = ["--bin-width", "0.1", "--out", str(tmp_path), "--models", "gamma_poisson"]
     assert cli.main(["compare", str(path), *arguments]) == 0
     assert loads == [path] and "one recording of 600 bins" in capsys.readouterr().out

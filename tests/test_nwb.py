@@ -148,3 +148,74 @@ def test_a_recording_with_named_tables(recordings):
     for align, message in [("boundary2_time", "no event"), ("fixcross_time", "All 90 events")]:
         with pytest.warns(UserWarning, match=message):
             spikes.bin(0.05, table="encoding_table", align=align, window=(0, 1))
+
+
+def test_an_open_file_and_units_in_a_module(nwb, write):
+    sorted_units = pynwb.misc.Units(name="units")
+    sorted_units.add_unit(id=7, spike_times=[0.2, 1.2])
+    nwb.create_processing_module("ecephys", "sorting").add(sorted_units)
+    nwb.add_trial(0.0, 1.0)
+    nwb.add_trial(1.0, 2.0)
+    found = [jn.read_spikes(nwb), jn.spikes(nwb), jn.read_spikes(path := write(nwb))]
+    with h5py.File(path) as file, pynwb.NWBHDF5IO(file=file, mode="r") as io:
+        found += [
+            jn.read_spikes(opened := io.read()),
+            jn.spikes(opened.processing["ecephys"]["units"]),
+        ]
+    for spikes in found:
+        data = spikes.bin(0.5)
+        assert (data.counts[..., 0].tolist(), data.unit_ids.tolist()) == ([[1, 0]] * 2, [7])
+
+
+def test_several_tables_of_units_need_a_choice(nwb):
+    for number, name in enumerate(("left", "right")):
+        (units := pynwb.misc.Units(name="units")).add_unit(spike_times=[number + 0.5])
+        nwb.create_processing_module(name, "sorting").add(units)
+    with pytest.raises(ValueError, match=r"variable=.*left/units"):
+        jn.read_spikes(nwb)
+    assert jn.read_spikes(nwb, variable="right/units").times[0].tolist() == [1.5]
+
+
+def test_obs_intervals_with_no_index(nwb, write):
+    nwb.add_unit(spike_times=[0.5], obs_intervals=[[0.0, 2.0]])
+    nwb.add_unit(spike_times=[1.5], obs_intervals=[[1.0, 2.0]])
+    with h5py.File(path := write(nwb), "r+") as file:
+        del file["units/obs_intervals_index"]
+    assert jn.read_spikes(path).bin(1.0).exposure.tolist() == [[[1, 0], [1, 1]]]
+
+
+def test_an_allen_file_loses_only_what_its_tags_and_labels_say(nwb, write):
+    device = nwb.create_device(name="neuropixels")
+    for name in ("probeA", "probeB"):
+        group = nwb.create_electrode_group(name, "a probe", "VISp", device)
+        nwb.add_electrode(id=850 + len(nwb.electrode_groups), group=group, location="VISp")
+    for column in ("peak_channel_id", "quality"):
+        nwb.add_unit_column(column, column)
+    times = np.arange(0.05, 10, 0.1)
+    for channel, quality in [(851, "good"), (852, "good"), (852, "noise")]:
+        nwb.add_unit(spike_times=[-1.0, *times], peak_channel_id=channel, quality=quality)
+    nwb.add_invalid_time_interval(1.0, 9.0, tags=["EcephysProbe", "760640083", "probeA"])
+    nwb.add_invalid_time_interval(9.0, 9.5, tags=["EcephysSession", "715093703", "all_probes"])
+    path = write(nwb)
+    with pytest.warns(UserWarning) as caught:
+        spikes = jn.read_spikes(path)
+    assert list(spikes.dropped.values()) == [101, 2, 85 + 5] and len(caught) == 3
+    assert "probeA" in spikes.tables["invalid_times"]["tags"][0]
+    assert_allclose(spikes.bin(0.5).exposure.sum((0, 1)), [3, 19])
+    assert spikes.bin(0.5).counts.sum((0, 1)).tolist() == [15, 95]
+    with pytest.warns(UserWarning):
+        assert jn.read_spikes(path, groups=["good", "noise"]).num_units == 3
+
+
+def test_behaviour_comes_from_a_time_series(nwb, write):
+    nwb.add_unit(spike_times=[1.0, 2.9])
+    series = {"name": "hand", "reference_frame": "table", "conversion": 0.01, "offset": 1.0}
+    hand = pynwb.behavior.SpatialSeries(
+        data=np.arange(400), rate=100.0, starting_time=0.0, **series
+    )
+    nwb.create_processing_module("behavior", "hand").add(pynwb.behavior.Position([hand]))
+    with pynwb.NWBHDF5IO(write(nwb), "r") as io:
+        data = jn.read_spikes(file := io.read()).bin(0.5)
+        position = file.processing["behavior"]["Position"]
+        for given in (position, position["hand"]):
+            assert_allclose(jn.resample(given, data)[..., 0], 1 + data.times + 0.25)

@@ -76,6 +76,7 @@ TABLES = {
     ),
     "NEST": (table("sender\ttimems", "{n}\t{ms}"), {}),
     "other times": (table("unit,spike_time,tone_time", "{u},{s},0.5"), {}),
+    "a measure of time": (table("unit,time,spike_rise_time", "{u},{s},0.{i}"), {}),
     "a measure in ms": (table("unit,spike,width_ms", "{u},{s},0.{i}"), {}),
     "Phy's labels": (table("cluster_id,time,cluster_label", "{n},{s},good"), {}),
     "wide, numbered": ("1,2,10\n.005,.01,.08\n.02,.011\n.045,.06\n.099\n", {"wide": True}),
@@ -148,17 +149,16 @@ def test_a_list_of_times_is_one_unit(tmp_path, contents):
         (table("condition,time", "c{ch},{s}"), "unit_column="),
         (table("block,unit,time", "{ch},{u},{s}"), "restart in each block"),
         (table("unit,time,count", "{u},{s},{n}"), "may be bins"),
-        (table("unit,time,spike_rise_time", "{u},{s},0.{i}"), "time_column="),
         (table("unit,time (h)", "{u},{s}"), "hours"),
         (table("unit,time (0.1 ms)", "{u},{ms}0"), "sample_rate="),
         (table("unit,time", "{n},{s}") + "NaN,0.1\n", "line 10, the unit is missing"),
         (table("unit,time", "{n},{s}") + "#4,0.1\n", "line 10, '#4' could be a unit or a comment"),
-        ("# unit 1\n0.1\n0.3\n# unit 2\n0.2\n", "start again.*line 5"),
+        ("# unit 1\n0.1\n0.3\n# unit 2\n0.2\n", "start again.*one_clock=True"),
         (table("unit,time,num_spikes", "{u},{s},{n}"), "may be bins"),
-        (table("time,neuron1", "{s},{ch}"), "seem to be bins"),
+        (table("time,neuron1", "{s},{ch}"), "may be bins"),
         (table("ISI (s)", "{s}"), "time_column="),
         (table("", "{c}"), "one number or two.*decimal="),
-        ("unit;time\nu1;999,5\nu1;1.000,25\n", "line 3.*decimal="),
+        (table("time,outcome,note", "{s},hit,{u}"), "unit_column="),
         ("", "no spike times"),
         ("unit,time\n", "no spike times"),
         (b"PK\x03\x04" + bytes(range(256)), "not text"),
@@ -182,6 +182,8 @@ def test_arguments_settle_ambiguous_tables(tmp_path):
         spikes = jn.read_spikes(path, decimal=decimal)
         assert spikes.unit_ids.tolist() == ["007", "NA"]
         assert_allclose(np.ravel(spikes.times), times)
+    path = written(tmp_path, "unit;time_ms\nu1;999,5\nu1;1.000,25\n")
+    assert_allclose(jn.read_spikes(path).times[0], [0.9995, 1.00025])
     path = written(tmp_path, "trial,time\n1,0.01\n1,0.07\n3,0.03\n3,0.02\n")
     data = jn.read_spikes(path, trial_window=(0, 0.08)).bin(0.04)
     assert_array_equal(data.counts[..., 0], [[1, 1], [0, 0], [2, 0]])
@@ -202,7 +204,7 @@ def long_table(header, row):
 @pytest.mark.parametrize(
     ("header", "row", "options", "message"),
     [
-        ("time,neuron", "{tick:.3f},{k}", {}, "bins.*'neuron'.*time_column= and unit_column="),
+        ("time,neuron", "{tick:.3f},{k}", {}, "bins.*'neuron'.*wide=False"),
         ("time,unit1,unit2", "{tick},{k},{on:d}", {}, "bins"),
         ("time,unit1,unit2", "{tick},{k},{on:d}", {"time_column": 0}, "bins"),
         ("time,cell_id_3", "{tick},{k}", {}, "bins"),
@@ -214,7 +216,7 @@ def long_table(header, row):
         ("a,b", "{k},{on:d}", {"wide": True, "time_unit": "ms"}, "as counts do"),
         ("", "{k}", {"time_unit": "ms"}, "as counts do"),
         ("40", "{t}", {}, "40 is out of order"),
-        ("stimulus,unit,time", "s{trial},a,{lap}", {}, "restart where column 'stimulus'"),
+        ("stimulus,unit,time", "s{trial},a,{lap}", {}, "restart in each stimulus"),
     ],
 )
 def test_tables_of_other_things_are_not_read_as_spikes(tmp_path, header, row, options, message):
@@ -240,7 +242,8 @@ def test_rows_of_units_are_not_read_as_columns(tmp_path):
         ("time,unit", "{tick},u{k}", {}, [14, 26]),
         ("time,unit", "{tick},1\n{tick},2", {}, [40, 40]),
         ("time", "{tick}", {}, [40]),
-        ("stimulus,unit,time", "s{trial},a,{lap}", {"time_column": "time"}, [40]),
+        ("stimulus,unit,time", "s{trial},a,{lap}", {"one_clock": True}, [40]),
+        ("time,neuron", "{tick},{k}", {"wide": False}, [14, 26]),
     ],
 )
 def test_regular_spikes_stay_readable(tmp_path, header, row, options, sizes):
@@ -334,6 +337,26 @@ def test_kilosort_labels_are_read_with_a_message(phy, name):
     (phy / name).write_text("cluster_id\tKSLabel\n1\tgood\n2\tmua\n")
     with pytest.warns(UserWarning, match="uncurated"):
         assert_array_equal(counts_of(phy, groups="good"), COUNTS[:1])
+
+
+@pytest.mark.parametrize("stale", ["1\tnoise\n2\tnoise\n", "\tgood\n1\tnoise\n"])
+def test_cluster_info_counts_only_when_it_stands_alone(phy, stale):
+    (phy / "cluster_info.tsv").write_text("cluster_id\tgroup\n" + stale)
+    assert_array_equal(counts_of(phy), COUNTS)
+    assert jn.read_spikes(phy).dropped == {"in 1 units labelled noise": 1}
+    (phy / "cluster_group.tsv").write_text("cluster_id\tKSLabel\n1\tgood\n")
+    with pytest.warns(UserWarning, match="uncurated"):
+        assert_array_equal(counts_of(phy, groups="good"), COUNTS[:1])
+    (phy / "cluster_group.tsv").unlink()
+    assert 1 not in jn.read_spikes(phy).unit_ids
+
+
+def test_an_ibl_folder_is_in_seconds_whatever_its_params_say(phy):
+    for name in ("spike_times", "spike_clusters"):
+        (phy / f"{name}.npy").unlink()
+    np.save(phy / "spikes.times.npy", SECONDS)
+    np.save(phy / "spikes.clusters.npy", NUMBERS.astype("u4"))
+    assert_array_equal(counts_of(phy), COUNTS)
 
 
 @pytest.mark.parametrize("dtype", ["i8", "u8"])

@@ -145,8 +145,10 @@ def test_overlapping_windows_put_no_test_bin_in_training(divide):
     data = overlapping(0.5)
     with pytest.warns(UserWarning, match="overlap in time"):
         train, test = divide(data)
-    trained, tested = ({*d.times[np.asarray(d.observed)[..., 0]].round(6)} for d in (train, test))
-    assert not trained & tested and trained | tested == {*data.times.ravel().round(6)}
+    trained, tested = (
+        {*d.recording_times[np.asarray(d.observed)[..., 0]].round(6)} for d in (train, test)
+    )
+    assert not trained & tested and trained | tested == {*data.recording_times.ravel().round(6)}
     assert not np.asarray(train.counts)[~np.asarray(train.observed)].any()
 
 

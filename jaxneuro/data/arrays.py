@@ -8,6 +8,8 @@ import numpy as np
 from jaxneuro.data.checks import checked_bin_width, refuse_entries, warn
 from jaxneuro.data.labels import Labels, as_column, as_table
 from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like, stack_trials
+from jaxneuro.data.signals import bins_of, is_signal
+from jaxneuro.data.times import as_seconds, is_pynapple
 from jaxneuro.data.trials import ExposurePattern, Trials, noting_overlap
 from jaxneuro.numerics.tracing import array_module, as_float, float_dtype, is_traced, to_device
 
@@ -32,7 +34,8 @@ def trials(
 
     Args:
         counts: `(time,)`, `(time, neuron)`, `(trial, time, neuron)`, or a list of
-            `(time, neuron)` arrays of any lengths. NaN and masked entries are missing.
+            `(time, neuron)` arrays of any lengths. NaN and masked entries are missing. A pynapple
+            `Tsd` or `TsdFrame` brings its bin width, its ids, and its epochs as trials.
         bin_width: In seconds. With the default, rates are per bin.
         lengths: The number of bins in each trial. Later bins are padding, and may hold anything.
         observed: False at missing entries. Broadcasts against `counts`.
@@ -42,19 +45,31 @@ def trials(
         unit_ids: A name for each column. By default, its position.
         unit_info: Named columns with one row for each unit.
         trial_info: Named columns with one row for each trial.
-        start_times: When each trial's first bin starts, in seconds. By default, 0.
+        start_times: When each trial's first bin starts, or one time for all. By default, 0.
     """
+    bin_width = checked_bin_width(bin_width)
+    if is_pynapple(counts) and is_signal(counts) and counts.ndim < 3:
+        bins = bins_of(counts, None if bin_width == 1 else bin_width)
+        if exposure is None and not real_valued:
+            exposure = bins.exposure
+        counts, observed, exposure = map(bins.by_trial, (counts.d, observed, exposure))
+        inputs = inputs if is_signal(inputs) else bins.by_trial(inputs)
+        unit_ids = bins.unit_ids if unit_ids is None else unit_ids
+        unit_info = bins.unit_info | dict({} if unit_info is None else unit_info.items())
+        trial_info = bins.trial_info | dict({} if trial_info is None else trial_info.items())
+        start_times = bins.start_times if start_times is None else start_times
+        bin_width = bins.bin_width
     counts, given_shape, lengths = _counts_and_lengths(counts, lengths)
     num_trials, num_bins, num_neurons = counts.shape
     in_trial = array_module(lengths).arange(num_bins)[None, :, None] < lengths[:, None, None]
 
     mask = np.ones((1, 1, 1), bool)
     if observed is not None:
-        mask = _as_mask(_against_counts("observed", observed, given_shape, lengths))
+        mask = as_mask(against_counts("observed", observed, given_shape, lengths))
     if not is_traced(counts) and counts.dtype.kind == "f" and np.isnan(counts.min()):
         mask = mask & ~np.isnan(counts)
     if exposure is not None:
-        exposure = _against_counts("exposure", exposure, given_shape, lengths)
+        exposure = against_counts("exposure", exposure, given_shape, lengths)
     counts = _zero_filled(counts, mask, in_trial)
     if not is_traced(counts):
         _check_counts(counts, real_valued)
@@ -64,7 +79,11 @@ def trials(
         exposure, mask = _checked_exposure(exposure, counts, mask, in_trial)
 
     ragged = is_traced(lengths) or (lengths < num_bins).any()
-    starts = np.zeros(num_trials) if start_times is None else np.asarray(start_times, float)
+    starts = as_seconds("start_times", 0 if start_times is None else start_times)
+    starts = as_column(
+        "start_times", starts if starts.ndim else np.full(num_trials, starts), num_trials
+    )
+    on_one_clock = num_trials == 1 or bool(np.ptp(starts) > 0)
     ids = np.arange(num_neurons) if unit_ids is None else unit_ids
     data = Trials(
         counts=as_float(counts),
@@ -72,14 +91,16 @@ def trials(
         mask=_compact_mask(mask, in_trial, counts.shape),
         ragged_lengths=to_device(lengths, np.int32) if ragged else None,
         partial_exposure=None if exposure is None else as_float(exposure),
-        bin_width=checked_bin_width(bin_width),
+        bin_width=bin_width,
         real_valued=bool(real_valued),
         labels=Labels(
             as_column("unit_ids", ids, num_neurons),
             as_table("unit_info", unit_info, num_neurons),
             as_table("trial_info", trial_info, num_trials),
-            as_column("start_times", np.atleast_1d(starts), num_trials),
-            on_one_clock=num_trials == 1 or bool(np.ptp(starts) > 0),
+            starts,
+            on_one_clock,
+            offsets=np.zeros(num_trials) if on_one_clock else starts,
+            recordings=np.zeros(num_trials, int),
         ),
         exposure_pattern=_exposure_pattern(exposure, mask, lengths),
     )
@@ -136,7 +157,7 @@ def _counts_and_lengths(counts: Any, lengths: Any) -> tuple[Any, tuple[int, ...]
     return counts, given_shape, lengths.astype(np.int32)
 
 
-def _against_counts(name: str, values: Any, given_shape: tuple[int, ...], lengths: Any) -> Any:
+def against_counts(name: str, values: Any, given_shape: tuple[int, ...], lengths: Any) -> Any:
     """Give `values` three axes that broadcast against the counts, without expanding any."""
     if len(given_shape) == 3 and is_list_of_trials(values):
         values = stack_like(name, values, lengths, given_shape[1], masked_as=0)
@@ -152,7 +173,7 @@ def _against_counts(name: str, values: Any, given_shape: tuple[int, ...], length
     return _three_axes(values.reshape(padded))
 
 
-def _as_mask(observed: Any) -> Any:
+def as_mask(observed: Any) -> Any:
     if observed.dtype != bool and not is_traced(observed):
         mend = "Give True or False; a partly observed bin belongs in exposure=."
         refuse_entries("observed", observed, (observed != 0) & (observed != 1), mend)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxneuro.data.checks import MAX_SIDE, check_size
+from jaxneuro.data.times import seconds_if_timed
 from jaxneuro.numerics.tracing import array_module, as_float
 
 
@@ -25,7 +26,7 @@ class Basis(ABC):
 
     def __post_init__(self) -> None:
         check_size("num_functions", self.num_functions, at_least=2, at_most=MAX_SIDE)
-        bounds = np.asarray(self.bounds, float)
+        bounds = np.asarray(seconds_if_timed("bounds", self.bounds), float)
         if bounds.shape != (2,) or not np.isfinite(bounds).all() or bounds[0] >= bounds[1]:
             raise ValueError(
                 f"bounds is {self.bounds}. Give two finite numbers (low, high) with low < high."
@@ -38,7 +39,7 @@ class Basis(ABC):
 
     def fractions(self, values: Any) -> Float[Any, "*shape"]:
         """0 at `low` and 1 at `high`. Concrete values keep float64, which far bounds need."""
-        xp = array_module(values)
+        xp = array_module(values := seconds_if_timed("values", values))
         values = np.asarray(values, float) if xp is np else as_float(xp.asarray(values))
         return (values - self.bounds[0]) / (self.bounds[1] - self.bounds[0])
 
@@ -113,9 +114,9 @@ class Cyclic(Basis):
     period: float = 2 * math.pi
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "period", float(seconds_if_timed("period", self.period)))
         if not 0 < self.period < math.inf:
             raise ValueError(f"period is {self.period}. Give a positive number, such as 360.")
-        object.__setattr__(self, "period", float(self.period))
         object.__setattr__(self, "bounds", (0.0, self.period))
         super().__post_init__()
 

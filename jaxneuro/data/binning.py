@@ -89,15 +89,6 @@ def refuse_oversized(
         )
 
 
-def refuse_implausible(num_spikes: int, seconds: float) -> None:
-    """Raise if a whole recording has less than a spike in a thousand seconds."""
-    if num_spikes >= 100 and seconds > 1000 * num_spikes:
-        raise ValueError(
-            f"{num_spikes:,} spikes in {seconds:,.0f} s is an implausibly low rate. If the times "
-            "are not seconds, give time_unit= or sample_rate=. If they are, give start= and stop=."
-        )
-
-
 def _units_by_intervals(recorded: Sequence[Intervals]) -> list[list[int]]:
     """Group the units that were recorded at the same times, as nearly all are."""
     groups: dict[Any, list[int]] = {}

@@ -28,7 +28,7 @@ def cut_into_blocks(data: Trials, num_blocks: Int[np.ndarray, " trial"]) -> Tria
     sources = np.repeat(np.arange(data.num_trials), num_blocks)
     starts = np.concatenate([edge[:-1] for edge in edges])
     lengths = np.concatenate([np.diff(edge) for edge in edges])
-    blocks = _stretches(data, sources, starts, lengths, lengths.max())
+    blocks = stretches(data, sources, starts, lengths, lengths.max())
     if lengths.min() == lengths.max() and not is_traced(data.ragged_lengths):
         return replace(blocks, ragged_lengths=None)
     return blocks
@@ -39,10 +39,10 @@ def take_padded(data: Trials, rows: Int[np.ndarray, " kept"], num_trials: int) -
     xp, spare = array_module(rows), (0, num_trials - len(rows))
     sources = xp.pad(rows, spare, "edge")
     lengths = xp.pad(xp.asarray(known_lengths(data))[rows], spare)
-    return _stretches(data, sources, np.zeros(num_trials, int), lengths, data.num_bins)
+    return stretches(data, sources, np.zeros(num_trials, int), lengths, data.num_bins)
 
 
-def _stretches(
+def stretches(
     data: Trials,
     sources: Int[np.ndarray, " stretch"],
     starts: Int[np.ndarray, " stretch"],
@@ -70,7 +70,9 @@ def _stretches(
         ticks = to_device(xp.asarray(on_host(ticks))[sources] + TICKS_PER_BIN * starts, np.int32)
     if labels is not None:
         labels = labels.take_trials(sources)
-        labels = replace(labels, start_times=labels.start_times + starts * data.bin_width)
+        later = labels.later_by(starts * data.bin_width)
+        # With no event to count from, each stretch is a trial with its own start.
+        labels = later if labels.aligned else replace(later, offsets=labels.offsets)
     return replace(
         data,
         counts=gather(data.counts, 0),

@@ -1,19 +1,18 @@
 """Host-side checks whose messages name the argument, the place and the mend."""
 
-import functools
 import importlib
 import math
 import numbers
 import os
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import equinox
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxneuro.data.times import as_seconds, has_time_unit
 from jaxneuro.numerics.tracing import is_traced
 
 MAX_ENTRIES = 2**31  # 8.6 GB in float32.
@@ -81,7 +80,8 @@ def check_at_least(name: str, values: Any, lowest: float, *, strictly: bool = Fa
 def checked_bin_width(bin_width: float) -> float:
     """The bin width as a Python float, so that it can be static."""
     # A float32 0.02 must equal 0.02, not 0.019999999552965164, or the two would not match.
-    given = np.asarray(bin_width)
+    has_unit = has_time_unit(bin_width) or hasattr(bin_width, "rescale")
+    given = as_seconds("bin_width", bin_width) if has_unit else np.asarray(bin_width)
     width = float(str(given[()])) if given.ndim == 0 and given.dtype.kind in "iuf" else math.nan
     if not (math.isfinite(width) and width > 0):
         raise ValueError(f"bin_width must be a positive number of seconds, but is {bin_width}.")
@@ -123,17 +123,3 @@ def optional_module(name: str) -> Any:
         raise ImportError(
             f"This needs {name}, from the io extra: pip install 'jaxneuro[io]'"
         ) from error
-
-
-def naming_file[Reader: Callable[..., Any]](reader: Reader) -> Reader:
-    """Start each of a reader's refusals with the path, which is its first argument."""
-
-    @functools.wraps(reader)
-    def read(path: Any, *args: Any, **options: Any) -> Any:
-        try:
-            return reader(path, *args, **options)
-        except ValueError as error:
-            error.args = (f"{path}: {error}".strip(),)
-            raise
-
-    return cast(Reader, read)

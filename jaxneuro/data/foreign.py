@@ -1,90 +1,92 @@
-"""Spike times held by pynapple and Neo, recognised by their attributes. Neither is imported."""
+"""Spike times held by pynapple, Neo and pynwb, which are known by their attributes."""
 
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from jaxneuro.data.intervals import as_seconds
+from jaxneuro.data.readers.nwb import nwb_source
+from jaxneuro.data.source import Source, TrialClocks
+from jaxneuro.data.times import as_seconds, is_pynapple
 
 
-def foreign_arguments(times: Any) -> dict[str, Any] | None:
-    """The arguments of `jn.spikes` that such an object stands for, or None for any other."""
-    if hasattr(times, "time_support") and hasattr(times, "d"):
+def foreign_source(times: Any) -> Source | None:
+    """What such an object states, or None for any other."""
+    if is_pynapple(times) and hasattr(times, "d"):
         raise ValueError(
             "times is a pynapple series with values. Use .to_tsgroup() if they are unit ids, "
             "jn.trials if they are counts, or .t for the times alone."
         )
+    if hasattr(times, "neurodata_type"):
+        return nwb_source(times)
+    if is_pynapple(times):
+        return _pynapple([times])
     if hasattr(times, "time_support"):
-        return _pynapple([times] if hasattr(times, "t") else times)
-    if hasattr(times, "segments"):
-        return _neo([_trains(segment) for segment in times.segments])
-    if hasattr(times, "rescale"):
-        return _neo([[times]])
-    if isinstance(times, list | tuple) and times and _trains(times[0]):
-        return _neo([_trains(trial) for trial in times])
-    if isinstance(times, list | tuple) and times and hasattr(times[0], "time_support"):
-        return _pynapple(times)
-    if isinstance(times, dict) and (found := foreign_arguments(list(times.values()))):
-        if found.get("tables"):
+        source = _pynapple(list(times.values()))
+        info = {name: np.asarray(column) for name, column in times.metadata.items()}
+        ids, support = list(times.keys()), times.time_support
+        return replace(source, unit_ids=ids, unit_info=info, obs_intervals=support)
+    if isinstance(times, dict) and (found := foreign_source(list(times.values()))):
+        if found.trials:
             raise ValueError("Are the keys of times units or trials? Give a list for each trial.")
-        return found | {"unit_ids": list(times)}
-    if trains := _trains(times):
-        return _neo([trains])
-    if isinstance(times, list | tuple) and any(hasattr(each, "rescale") for each in times):
-        return {"times": [in_seconds(each) for each in times]}
-    return None
-
-
-def _pynapple(group: Any) -> dict[str, Any]:
-    if isinstance(group, list | tuple):  # A lone train's support is only its first and last spike.
-        if not all(hasattr(train, "t") for train in group):
+        return replace(found, unit_ids=list(times))
+    if isinstance(times, list | tuple) and times and hasattr(times[0], "time_support"):
+        if not all(map(is_pynapple, times)):
             raise ValueError("times is a list of groups. Give one, and its trials as table=.")
-        return {"times": [np.asarray(train.t) for train in group]}
-    return {
-        "times": [np.asarray(train.t) for train in group.values()],
-        "unit_ids": list(group.keys()),
-        "unit_info": {name: np.asarray(column) for name, column in group.metadata.items()},
-        "obs_intervals": np.column_stack([group.time_support.start, group.time_support.end]),
-    }
+        return _pynapple(times)
+    return _neo(trials) if (trials := _neo_trials(times)) else None
 
 
-def _trains(values: Any) -> list:
-    """The Neo spike trains of a segment or a list, or none."""
-    values = getattr(values, "spiketrains", values)
-    is_list = isinstance(values, list | tuple) or type(values).__name__ == "SpikeTrainList"
-    if is_list and len(values) and all(hasattr(v, "rescale") and np.ndim(v) for v in values):
-        return list(values)
-    return []
+def _pynapple(trains: Any) -> Source:
+    def support(train: Any) -> Any:
+        """One that was never stated is the first and last spike, and says nothing."""
+        edges = np.ravel(train.time_support.values)
+        return [] if np.array_equal(edges, np.r_[train.t[:1], train.t[-1:]]) else train.time_support
+
+    times = [np.asarray(train.t) for train in trains]
+    return Source(times, obs_intervals=[*map(support, trains)], is_file=False)
 
 
-def _neo(trials: list[list]) -> dict[str, Any]:
-    """Several lists of trains are trials. If they overlap in time, they are laid end to end."""
-    if len({len(trains) for trains in trials}) != 1 or not trials[0]:
-        raise ValueError("Every Neo segment needs the same units, with one spike train for each.")
-    if not hasattr(trials[0][0], "t_start"):  # Bare quantities.
-        return {"times": [in_seconds(train) for train in trials[0]]}
-    spans = np.array(
-        [[[in_seconds(s.t_start), in_seconds(s.t_stop)] for s in each] for each in trials]
-    )
-    starts, stops = spans[..., 0].min(1), spans[..., 1].max(1)
-    shifts = np.arange(len(trials)) * np.ceil(stops.max() - starts.min() + 1)
-    shifts *= (starts[1:] < stops[:-1]).any()
-    by_unit = zip(*trials, strict=True)
-    names = [train.name for train in trials[0]]
-    table = {"start_time": starts + shifts, "stop_time": stops + shifts}
-    return {
-        "times": [
-            np.concatenate([in_seconds(s) + shift for s, shift in zip(own, shifts, strict=True)])
-            for own in by_unit
-        ],
-        "unit_ids": names if all(names) and len(set(names)) == len(names) else None,
-        "obs_intervals": list((spans + shifts[:, None, None]).swapaxes(0, 1)),
-        "tables": {"trials": table} if len(trials) > 1 else None,
-    }
+def _neo_trials(values: Any) -> list[list]:
+    """The lists of spike trains in a train, a segment, a block, or a list of any of them."""
+    if hasattr(values, "t_stop") and hasattr(values, "rescale"):
+        return [[values]]
+    values = getattr(values, "segments", getattr(values, "spiketrains", values))
+    is_list = isinstance(values, list | tuple) or type(values).__module__.startswith("neo.")
+    if not is_list or hasattr(values, "rescale") or not len(values):
+        return []
+    if all(hasattr(each, "t_stop") and hasattr(each, "rescale") for each in values):
+        return [list(values)]
+    if hasattr(values[0], "rescale") or not _neo_trials(values[0]):
+        return []
+    return [trial for each in values for trial in _neo_trials(each) or [[]]]
 
 
-def in_seconds(times: Any) -> np.ndarray:
-    """Times that carry no unit are seconds already."""
-    if not hasattr(times, "rescale"):
-        return as_seconds("times", times)
-    return as_seconds("times", times.magnitude) * float(times.units.rescale("s").magnitude)
+def _neo(trials: list[list]) -> Source:
+    """Several lists of trains are trials, whose units are matched by name if they have names."""
+    keys: list[list] = [[train.name for train in trains] for trains in trials]
+    named = all(all(names) and len(set(names)) == len(names) for names in keys)
+    # Names such as "trial 3, unit 1" never recur, and only the order can match them.
+    if not named or (len(trials) > 1 and len({*chain(*keys)}) == sum(map(len, keys))):
+        if len({*map(len, trials)}) > 1:
+            raise ValueError(
+                "The Neo segments have different numbers of spike trains, and no names to match "
+                "them by. Give each train its unit's name."
+            )
+        keys = [keys[0] if named else list(range(len(trials[0])))] * len(trials)
+    units = {key: unit for unit, key in enumerate(dict.fromkeys(chain(*keys)))}
+    times = [[np.empty(0)] * len(trials) for _ in units]
+    spans = np.full((len(units), len(trials), 2), np.nan)
+    for trial, (names, trains) in enumerate(zip(keys, trials, strict=True)):
+        if not trains:
+            raise ValueError(f"Neo segment {trial} has no spike trains. Leave it out.")
+        for name, train in zip(names, trains, strict=True):
+            times[units[name]][trial] = as_seconds("times", train)
+            spans[units[name], trial] = as_seconds("times", [train.t_start, train.t_stop])
+    source = Source([*map(np.concatenate, times)], list(units), is_file=False)
+    if len(trials) == 1:
+        return replace(source, obs_intervals=list(spans))
+    numbers = np.arange(len(trials))
+    codes = [np.repeat(numbers, [*map(len, own)]) for own in times]
+    return replace(source, trials=TrialClocks(["segment"], codes, {"trial": numbers}, spans))

@@ -1,31 +1,13 @@
-"""Times in float64 seconds, and sets of them as sorted, disjoint `[start, stop)` intervals."""
-
-from typing import Any
+"""Sets of times as sorted, disjoint `[start, stop)` intervals."""
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxneuro.data.padding import as_array
+from jaxneuro.data.times import rounding_error
 
 type Times = Float[np.ndarray, " time"]
 type Intervals = Float[np.ndarray, "interval 2"]
-
-
-def as_seconds(name: str, values: Any) -> Float[np.ndarray, "..."]:
-    """A float64 copy. A float32 0.06 becomes 0.06, not 0.0599999987, which is a bin earlier."""
-    array = as_array(name, values)
-    if array.dtype == np.float32:
-        array = array.astype(str)
-    return array.astype(np.float64)
-
-
-def rounding_error(times: Any) -> Any:
-    """How far from each time another may lie and still be the same instant.
-
-    That is a few roundings at its own size, or at the size of a day for a clock that was reset.
-    Both are far below the sample period of any recording.
-    """
-    return np.maximum(4 * np.spacing(np.abs(times)), 1e-10)
+ALWAYS = np.array([[-np.inf, np.inf]])
 
 
 def union(intervals: Intervals) -> Intervals:
@@ -49,10 +31,10 @@ def contains(intervals: Intervals, times: Times) -> Bool[np.ndarray, " time"]:
     return np.searchsorted(intervals.ravel(), times, "right") % 2 == 1
 
 
-def touches(intervals: Intervals, times: Times) -> Bool[np.ndarray, " time"]:
-    """Whether each time lies in an interval or, to rounding, on either of its ends."""
-    error = rounding_error(times)
-    return contains(intervals, times + error) | contains(intervals, times - error)
+def num_within(intervals: Intervals, times: Times) -> int:
+    """How many sorted times lie in the intervals or, to rounding, on their ends."""
+    edges = intervals + rounding_error(np.nan_to_num(intervals, posinf=0, neginf=0)) * [-1, 1]
+    return int(np.diff(np.maximum.accumulate(np.searchsorted(times, edges.ravel())))[::2].sum())
 
 
 def overlap(

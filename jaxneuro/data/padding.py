@@ -20,6 +20,25 @@ def as_array(name: str, values: Any, masked_as: float = np.nan) -> Any:
         raise ValueError(f"{name} must be an array of real numbers: {error}") from None
 
 
+def is_nested(values: Any) -> bool:
+    """Whether this is a list, a Series or an object array with arrays in it."""
+    is_object = getattr(values, "dtype", None) == np.dtype(object) and np.ndim(values) > 0
+    return (is_object or isinstance(values, list | tuple)) and any(map(_has_length, values))
+
+
+def is_ragged(values: Any) -> bool:
+    """Whether its entries are arrays that NumPy would not stack."""
+    if not is_nested(values):
+        return False
+    sizes = {len(entry) if _has_length(entry) else None for entry in values}
+    return len(sizes) > 1 or not isinstance(values, list | tuple)
+
+
+def _has_length(entry: Any) -> bool:
+    sized = hasattr(entry, "__len__") and not isinstance(entry, str | bytes)
+    return sized and getattr(entry, "ndim", 1) > 0
+
+
 def is_list_of_trials(values: Any) -> bool:
     """Whether this is one array for each trial, as opposed to one matrix as nested lists."""
     if not isinstance(values, list | tuple) or not values or np.ndim(values[0]) == 0:

@@ -38,16 +38,25 @@ def summary_of(ids: np.ndarray, trains: Sequence[Times], recorded: Sequence[Inte
     sizes = np.array([len(times) for times in trains])
     seconds = np.array([np.diff(own).sum() for own in recorded])
     short = [(np.diff(times) < REFRACTORY_SECONDS - 1e-9).sum() for times in trains]
-    ratios = _coincidence_ratios(trains, seconds)
+    times = np.concatenate(trains)
+    order = np.argsort(times, kind="stable")
+    # Times on a coarse grid coincide by rounding, and show nothing of shorter intervals.
+    resolution = _resolution(times[order])
+    ratios = np.full((len(trains), 1), np.nan)
+    if resolution < 2.1 * COINCIDENT_SECONDS:
+        ratios = _coincidence_ratios(times[order], order, sizes, seconds)
+    violations = (
+        short / np.maximum(sizes - 1, 1) if resolution < REFRACTORY_SECONDS else ratios[:, 0]
+    )
     partners = ids[ratios.argmax(1)].astype(object)
-    partners[ratios.max(1) == 0] = None
+    partners[~(ratios.max(1) > 0)] = None
     with np.errstate(invalid="ignore", divide="ignore"):
         return Summary(
             unit=ids,
             spikes=sizes,
             rate=sizes / seconds,
             drift=np.array([_drift(*pair) for pair in zip(trains, recorded, strict=True)]),
-            refractory_violations=short / np.maximum(sizes - 1, 1),
+            refractory_violations=violations,
             coincidence=ratios.max(1),
             partner=partners,
         )
@@ -62,7 +71,19 @@ def _drift(times: Times, recorded: Intervals) -> float:
     return np.sqrt(max(counts.var(ddof=1) - counts.mean(), 0)) / counts.mean()
 
 
-def _coincidence_ratios(trains: Sequence[Times], seconds: np.ndarray) -> Float[np.ndarray, "a b"]:
+def _resolution(times: Times) -> float:
+    """The step of a grid that several of these sorted times share, or else 0."""
+    gaps = np.diff(times[:100_000])
+    apart = gaps[gaps > 1e-6]
+    if not 10 < len(apart) < len(gaps):
+        return 0.0
+    multiples = apart / apart.min()
+    return apart.min() * (np.mean(abs(multiples - multiples.round()) < 0.05) > 0.9)
+
+
+def _coincidence_ratios(
+    times: Times, order: np.ndarray, sizes: np.ndarray, seconds: np.ndarray
+) -> Float[np.ndarray, "a b"]:
     """Spikes of two units within 0.5 ms, over chance. 0 where luck could explain them.
 
     Chance is what their rates give or, if it is more, what lags of about 7 ms give: units that
@@ -70,9 +91,7 @@ def _coincidence_ratios(trains: Sequence[Times], seconds: np.ndarray) -> Float[n
     """
     from scipy.special import gammainc
 
-    sizes = np.array([len(times) for times in trains])
-    order = np.argsort(times := np.concatenate(trains), kind="stable")
-    times, units = times[order], np.repeat(np.arange(len(trains)), sizes)[order]
+    units = np.repeat(np.arange(len(sizes)), sizes)[order]
     duration = max(seconds.max(), 1e-9)
     # In a very large recording, only every few spikes start a pair.
     stride = (
@@ -83,8 +102,8 @@ def _coincidence_ratios(trains: Sequence[Times], seconds: np.ndarray) -> Float[n
     def pairs(first: np.ndarray, longest_lag: float) -> np.ndarray:
         numbers = np.searchsorted(times, times[starts] + longest_lag + 1e-9) - first
         later = np.arange(numbers.sum()) + np.repeat(first - numbers.cumsum() + numbers, numbers)
-        flat = np.repeat(units[starts], numbers) * len(trains) + units[later]
-        counts = np.bincount(flat, minlength=len(trains) ** 2).reshape(len(trains), -1)
+        flat = np.repeat(units[starts], numbers) * len(sizes) + units[later]
+        counts = np.bincount(flat, minlength=len(sizes) ** 2).reshape(len(sizes), -1)
         return counts + counts.T
 
     close = pairs(starts + 1, COINCIDENT_SECONDS)
@@ -95,4 +114,4 @@ def _coincidence_ratios(trains: Sequence[Times], seconds: np.ndarray) -> Float[n
     )
     chance = np.maximum(2 * COINCIDENT_SECONDS * per_second, 1e-9)
     telling = (close >= 3) & (gammainc(np.maximum(close, 1), chance) < _FALSE_ALARMS / close.size)
-    return np.where(telling & ~np.eye(len(trains), dtype=bool), close / chance, 0)
+    return np.where(telling & ~np.eye(len(sizes), dtype=bool), close / chance, 0)

@@ -1,20 +1,23 @@
 """`jn.resample`: bring behaviour or a stimulus from its own clock onto the bins."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxneuro.data.checks import refuse_entries
-from jaxneuro.data.foreign import in_seconds
 from jaxneuro.data.padding import as_array
-from jaxneuro.data.trials import Trials
+from jaxneuro.data.signals import Signal, is_signal, signal_of
+from jaxneuro.data.times import as_seconds
+
+if TYPE_CHECKING:
+    from jaxneuro.data.trials import Trials
 
 
 def resample(
     values: Any,
-    times: Any,
-    like: Trials,
+    times: Any = None,
+    like: "Trials | None" = None,
     *,
     method: Literal["linear", "hold"] = "linear",
     max_gap: float | None = None,
@@ -25,17 +28,60 @@ def resample(
     signal is known for one sampling period beyond its ends, and not next to a NaN or in a gap.
 
     Args:
-        values: `(sample,)` or `(sample, feature)`. Pass an angle as its sine and cosine.
-        times: Of the samples, in seconds on the spikes' clock.
+        values: `(sample,)` or `(sample, feature)`. Pass an angle as its sine and cosine. An NWB
+            time series, a pynapple `Tsd` or `TsdFrame` and a Neo signal bring their own times, as
+            in `jn.resample(series, data)`.
+        times: Of the samples, in seconds on the recording's clock.
         like: The data whose bins to fill.
         method: Join the samples by straight lines, or hold each until the next, as a frame is.
         max_gap: Samples more than these seconds apart are not joined. By default, five periods.
     """
-    if (left := like.times) is None:
-        raise ValueError("like has lost its times in a JAX transformation. Resample before that.")
+    if like is None and hasattr(times, "known_labels"):
+        times, like = None, times
+    if like is None or (times is None and not is_signal(values)):
+        raise ValueError("Give resample(values, times, data), or resample(series, data).")
     if method not in ("linear", "hold"):
         raise ValueError(f'method must be "linear" or "hold", not {method!r}.')
-    times, values = in_seconds(times).ravel(), as_array("values", values).astype(float)
+    signal = signal_of(values) if times is None else Signal(values, as_seconds("times", times))
+    max_gap = None if max_gap is None else as_seconds("max_gap", max_gap).item()
+    return _resampled(signal, like, method, max_gap)
+
+
+def on_bins(values: Any, like: "Trials", period: float | None = None) -> Any:
+    """Resample values that carry their own times, as angles if they have a period."""
+    if not is_signal(values):
+        return values
+    signal, inside = signal_of(values), np.asarray(like.in_trial)
+    rows = as_array("values", signal.values).reshape(len(signal.times), -1)
+    if len(rows) == inside.sum() and _is_binned(signal.times, like):
+        binned = np.zeros((*inside.shape, rows.shape[1]))
+        binned[inside] = rows
+        return binned
+    if period is None:
+        return _resampled(signal._replace(values=rows), like)
+    angles = 2 * np.pi / period * rows
+    both = _resampled(signal._replace(values=np.hstack([np.sin(angles), np.cos(angles)])), like)
+    return np.arctan2(*np.split(both, 2, -1)) * period / (2 * np.pi)
+
+
+def _is_binned(times: np.ndarray, like: "Trials") -> bool:
+    """Whether samples lie at the bins' centres, or the bins have no clock to resample on."""
+    if like.labels is None or not (like.labels.recordings.any() or like.labels.start_times.any()):
+        return True
+    centres = _left_edges(like)[np.asarray(like.in_trial)] + like.bin_width / 2
+    return np.allclose(times, centres, rtol=0, atol=like.bin_width / 100)
+
+
+def _left_edges(like: "Trials") -> Float[np.ndarray, "trial time"]:
+    (labels := like.known_labels()).check_one_recording(like.num_bins * like.bin_width)
+    return labels.start_times[:, None] + like.bin_width * np.arange(like.num_bins)
+
+
+def _resampled(
+    signal: Signal, like: "Trials", method: str = "linear", max_gap: float | None = None
+) -> Float[np.ndarray, "trial time feature"]:
+    left, times = _left_edges(like), signal.times.ravel()
+    values = as_array("values", signal.values).astype(float)
     if values.ndim not in (1, 2) or len(values) != len(times) or len(times) < 2:
         raise ValueError(
             f"values has shape {values.shape}, and times has {len(times)} entries. Give a row of "
@@ -59,6 +105,8 @@ def resample(
     values = np.pad(values.reshape(len(values), -1), ((1, 1), (0, 0)), "edge")
     first, last = values[:-1], values[1:] if method == "linear" else values[:-1]
     joined = np.diff(times) <= (5 * period if max_gap is None else max_gap)
+    if signal.epochs is not None:
+        joined[1:-1] &= np.diff(signal.epochs) == 0
     known = np.isfinite(first + last) & joined[:, None]
 
     edges = np.hstack([left, left[:, -1:] + like.bin_width])

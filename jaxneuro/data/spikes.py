@@ -1,6 +1,7 @@
 """`Spikes`: the spike times of a recording, and their way to `Trials`."""
 
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,21 +10,12 @@ from jaxtyping import Shaped
 from jaxneuro.data import binning
 from jaxneuro.data.arrays import trials
 from jaxneuro.data.checks import checked_bin_width, warn
-from jaxneuro.data.intervals import (
-    Intervals,
-    Times,
-    as_seconds,
-    complement,
-    rounding_error,
-    touches,
-    union,
-)
+from jaxneuro.data.intervals import ALWAYS, Intervals, Times, complement, num_within, union
 from jaxneuro.data.labels import Table
 from jaxneuro.data.quality import MAX_UNITS, Summary, summary_of
+from jaxneuro.data.times import as_time, rounding_error
 from jaxneuro.data.trials import Trials
-from jaxneuro.data.windows import Windows, trial_windows
-
-_ALWAYS = np.array([[-np.inf, np.inf]])
+from jaxneuro.data.windows import Windows, offered_tables, pairs_of, trial_windows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +29,9 @@ class Spikes:
         tables: Interval tables by name, `trials` and `epochs` among them.
         obs_intervals: When each unit was recorded, or None if that is not stated.
         invalid_times: When no unit is to be trusted.
+        invalid_by_unit: The same for each unit, where a file's tags name single probes.
+        trial_zeros: Where trials that had their own clocks have their zeros, or None.
+        dropped: By reason, how many spikes of the source are left out or will not be counted.
     """
 
     times: tuple[Times, ...]
@@ -45,6 +40,9 @@ class Spikes:
     tables: dict[str, Table]
     obs_intervals: tuple[Intervals, ...] | None
     invalid_times: Intervals
+    invalid_by_unit: tuple[Intervals, ...] | None = None
+    trial_zeros: Times | None = None
+    dropped: dict[str, int] = field(default_factory=dict)
 
     @property
     def num_units(self) -> int:
@@ -68,13 +66,15 @@ class Spikes:
         """Count spikes in bins `[left, right)`: by trial, or in one span if there are no trials.
 
         Time that was not recorded is missing, and a partly recorded bin has fractional exposure.
-        Trials drop a final partial bin; one span keeps it.
+        Trials drop a final partial bin; one span keeps it. Every time is in seconds, unless it is
+        a quantity, or an object of Neo or pynapple.
 
         Args:
-            bin_width: In seconds.
+            bin_width: The length of a bin.
             table: The name of an interval table, `(start, stop)` pairs, or columns that include
                 `start_time` and `stop_time`. Each row is a trial.
-            align: A column of the table, or event times.
+            align: A column of the table, or event times. Time 0 of the result is the event. Where
+                trials had their own clocks, times on those serve too.
             window: Seconds from each event, or else from each row's start, such as `(-0.2, 0.5)`.
             start: Where the span starts. Without `table`, `align` or `window`, the span is binned
                 as one trial; with them, what lies outside it is missing.
@@ -82,11 +82,13 @@ class Spikes:
             max_bytes: Refuse a result that is estimated to need more memory than this.
         """
         bin_width = checked_bin_width(bin_width)
-        start, stop = _checked_time("start", start), _checked_time("stop", stop)
+        start = None if start is None else as_time("start", start)
+        stop = None if stop is None else as_time("stop", stop)
         by_trial = any(choice is not None for choice in (table, align, window))
         if not by_trial and start is None and stop is None:
             by_trial = "trials" in self.tables
-            if not by_trial and (named := [name for name in self.tables if name != "epochs"]):
+            named = [name for name in offered_tables(self.tables) if name != "epochs"]
+            if not by_trial and named:
                 warn(
                     "The recording has no trials table, so it is binned whole. To bin by trial, "
                     f"pass table= one of {named}."
@@ -95,12 +97,9 @@ class Spikes:
         stated, error = self._stated_intervals(), self._error(start, stop)
         span = self._span(stated, start, stop, bin_width, error)
         recorded = self._recorded(stated, span)
-        if start is None and stop is None:
-            binning.refuse_implausible(self.num_spikes, max(np.diff(own).sum() for own in recorded))
-
         trains = self.times
         if by_trial:
-            windows = trial_windows(self.tables, bin_width, table, align, window)
+            windows = trial_windows(self.tables, self.trial_zeros, bin_width, table, align, window)
         else:
             windows = Windows(span[:, 0], np.ceil((np.diff(span[0]) - 2 * error) / bin_width), {})
             # Only the recording's own ends are closed: spans that meet must not share a spike.
@@ -110,12 +109,14 @@ class Spikes:
         binning.refuse_oversized(windows, recorded, bin_width, max_bytes)
 
         exposure = binning.recorded_fraction(recorded, windows, bin_width, error)
-        if not exposure.any():
+        unbounded = start is None and stop is None
+        if (share := exposure.any((1, 2)).mean()) <= 0.05 * unbounded:
             raise ValueError(
-                f"Nothing was recorded in the bins asked for, which start at {windows.starts.min()}"
-                f" s. Give times in seconds on the clock of {self!r}."
+                f"Nothing was recorded in {1 - share:.0%} of the trials, which start from "
+                f"{windows.starts.min()} to {windows.starts.max()} s. Give times on the clock of "
+                f"{self!r}, or choose a part of it with start= and stop=."
             )
-        return trials(
+        data = trials(
             binning.count_spikes(trains, recorded, windows, bin_width, error),
             bin_width=bin_width,
             lengths=windows.lengths,
@@ -126,6 +127,13 @@ class Spikes:
             trial_info=windows.info,
             start_times=windows.starts,
         )
+        labels = replace(
+            data.known_labels(),
+            offsets=np.full(len(data), windows.offset),
+            recordings=np.full(len(data), self._fingerprint()),
+            aligned=windows.aligned,
+        )
+        return replace(data, labels=labels)
 
     def summary(self) -> Summary:
         """Each unit's rate, drift, refractory violations and coincidences. Nothing is removed.
@@ -133,6 +141,7 @@ class Spikes:
         `drift` is the rate's coefficient of variation over tenths of the recorded time, beyond
         Poisson noise. `refractory_violations` is the share of intervals under 1.5 ms.
         `coincidence` is how many times chance the unit fires within 0.5 ms of its `partner`.
+        Both are NaN if the times are rounded too coarsely to show such intervals.
         """
         if self.num_units > MAX_UNITS:
             raise ValueError(
@@ -143,13 +152,18 @@ class Spikes:
         recorded = self._recorded(stated, self._span(stated, None, None, 1e-3, error))
         return summary_of(self.unit_ids, self.times, recorded)
 
+    def _fingerprint(self) -> int:
+        """Tells joined trials of one recording, which may overlap, from those of another."""
+        return 1 + zlib.crc32(np.concatenate([times[-3:] for times in self.times]))
+
     def _error(self, start: float | None = None, stop: float | None = None) -> float:
         return float(rounding_error(np.nanmax(np.abs([*self._extent(), start or 0, stop or 0]))))
 
     def _recorded(self, stated: Intervals, span: Intervals) -> list[Intervals]:
         observed = self.obs_intervals or (_stretched(stated, span),) * self.num_units
         excluded = np.concatenate([complement(span), self.invalid_times])
-        return [complement(union(np.vstack([complement(own), excluded]))) for own in observed]
+        pairs = zip(observed, self.invalid_by_unit or (excluded,) * self.num_units, strict=True)
+        return [complement(union(np.vstack([complement(a), b, excluded]))) for a, b in pairs]
 
     def _extent(self) -> tuple[float, float]:
         """The first and last spike, or NaN if there are none."""
@@ -161,13 +175,12 @@ class Spikes:
         if self.obs_intervals is not None:
             return union(np.concatenate(self.obs_intervals))
         if "epochs" in self.tables:
-            rows = self.tables["epochs"]
-            epochs = union(np.column_stack([rows["start_time"], rows["stop_time"]]))
+            epochs = union(pairs_of(self.tables["epochs"]))
             # Spikes between epochs show that the recording ran on.
             for intervals in (epochs, np.column_stack([epochs[:1, 0], epochs[-1:, 1]])):
-                if len(epochs) and all(touches(intervals, times).all() for times in self.times):
+                if len(epochs) and all(num_within(intervals, t) == len(t) for t in self.times):
                     return intervals
-        return _ALWAYS
+        return ALWAYS
 
     def _span(
         self,
@@ -203,16 +216,8 @@ class Spikes:
         if self.num_spikes:
             parts.append("{:.3f} to {:.3f} s".format(*self._extent()))
         parts += [f"{name}: {len(rows['start_time'])}" for name, rows in self.tables.items()]
+        parts += [f"left out: {number:,} {reason}" for reason, number in self.dropped.items()]
         return f"Spikes({', '.join(parts)})"
-
-
-def _checked_time(name: str, time: float | None) -> float | None:
-    if time is None:
-        return None
-    seconds = as_seconds(name, time)
-    if seconds.ndim or not np.isfinite(seconds):
-        raise ValueError(f"{name} must be one finite time in seconds, but is {time}.")
-    return float(seconds)
 
 
 def _stretched(intervals: Intervals, span: Intervals) -> Intervals:

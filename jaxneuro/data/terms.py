@@ -17,7 +17,9 @@ from jaxneuro.data.bases import Basis
 from jaxneuro.data.checks import MAX_SIDE
 from jaxneuro.data.events import event_counts
 from jaxneuro.data.inputs import Origin, aligned_inputs
-from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like
+from jaxneuro.data.padding import as_array, is_list_of_trials, is_nested, stack_like
+from jaxneuro.data.resampling import on_bins
+from jaxneuro.data.times import as_seconds, is_pynapple, seconds_if_timed
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.tracing import array_module
 
@@ -44,6 +46,7 @@ class Term(ABC):
         self, values: Any, data: Trials, origin: Origin | None = None
     ) -> tuple[Sampled, Origin]:
         """The values less their origin, which by default is chosen from them."""
+        values = on_bins(values, data)
         if is_list_of_trials(values):
             values = stack_like("values", values, data.lengths, data.num_bins)
         values, layout = as_array("values", values), (data.shape, data.lengths, data.mask)
@@ -75,6 +78,9 @@ class Covariate(Term):
 
     lag: float = 0.0
 
+    def __post_init__(self) -> None:
+        _keep_seconds(self, "lag")
+
     def kernels(self, bin_width: float) -> Kernels:
         return _single_lag(self.lag, bin_width)
 
@@ -87,6 +93,7 @@ class Tuning(Term):
     lag: float = 0.0
 
     def __post_init__(self) -> None:
+        _keep_seconds(self, "lag")
         if not isinstance(self.basis, Basis):
             raise TypeError(
                 f"basis is {self.basis!r}. Give one such as jn.BSpline(8, (low, high))."
@@ -98,6 +105,9 @@ class Tuning(Term):
     def sampled(
         self, values: Any, data: Trials, origin: Origin | None = None
     ) -> tuple[Sampled, Origin]:
+        values = on_bins(
+            seconds_if_timed("values", values), data, getattr(self.basis, "period", None)
+        )
         return super().sampled(values, data, ())  # The basis's bounds are the origin.
 
     def located(self, values: Any) -> Any:
@@ -120,6 +130,7 @@ class Filter(Term):
     def __post_init__(self) -> None:
         if isinstance(self.lags, Basis):
             return
+        _keep_seconds(self, "lags")
         if np.shape(self.lags) != (2,) or not np.isfinite(self.lags).all():
             raise ValueError(f"lags is {self.lags}. Give a basis, or (first, last) in seconds.")
         object.__setattr__(self, "lags", tuple(map(float, self.lags)))
@@ -142,8 +153,8 @@ class Filter(Term):
 class Events(Filter):
     """A kernel around each event. Negative lags come before the event.
 
-    `values` is times in seconds on the clock of `data.times`, or a list of such times for each
-    trial. If it is boolean, or with `per_bin`, it is the number of events in each bin instead.
+    `values` is times, or a list of times for each trial, on the clock of `data.times` or of the
+    recording. If it is boolean, or with `per_bin`, it is the number of events in each bin instead.
     """
 
     per_bin: bool = False
@@ -151,8 +162,9 @@ class Events(Filter):
     def sampled(
         self, values: Any, data: Trials, origin: Origin | None = None
     ) -> tuple[Sampled, Origin]:
-        first = values[0] if is_list_of_trials(values) else values
-        if not (self.per_bin or as_array("values", first).dtype == bool):
+        first = next(iter(values)) if is_nested(values) else values
+        is_flags = not is_pynapple(first) and array_module(first).asarray(first).dtype == bool
+        if not (self.per_bin or is_flags):
             values = event_counts(values, data)[..., None]
         return super().sampled(values, data, ())
 
@@ -175,6 +187,10 @@ def lags_within(bounds: tuple[float, float], bin_width: float) -> Int[np.ndarray
             f"above the limit of {MAX_SIDE:,}. Give lags in seconds, or use wider bins."
         )
     return np.arange(first, last + 1)
+
+
+def _keep_seconds(term: Term, name: str) -> None:
+    object.__setattr__(term, name, as_seconds(name, getattr(term, name)).tolist())
 
 
 def _single_lag(lag: float, bin_width: float) -> Kernels:

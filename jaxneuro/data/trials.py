@@ -12,6 +12,8 @@ from jaxneuro.data.checks import positions_of
 from jaxneuro.data.inputs import Origin, aligned_inputs
 from jaxneuro.data.labels import Labels, Table
 from jaxneuro.data.overlap import starts_if_overlapping
+from jaxneuro.data.resampling import on_bins
+from jaxneuro.data.signals import to_pynapple
 from jaxneuro.numerics.tracing import (
     array_module,
     as_float,
@@ -148,10 +150,28 @@ class Trials:
 
     @property
     def times(self) -> Float[np.ndarray, "trial time"] | None:
+        """The left edge of each bin: in seconds from the event after `align=`, or else as below."""
+        if self.labels is None or not self.labels.aligned:
+            return self.recording_times
+        # Rounded, so that the event's bin is at exactly 0.
+        return (self.labels.offsets[:, None] + self.bin_width * np.arange(self.num_bins)).round(
+            12
+        ) + 0.0
+
+    @property
+    def recording_times(self) -> Float[np.ndarray, "trial time"] | None:
         """The left edge of each bin, in seconds on the recording's clock."""
         if self.labels is None:
             return None
         return self.labels.start_times[:, None] + self.bin_width * np.arange(self.num_bins)
+
+    def known_labels(self) -> Labels:
+        if self.labels is None:
+            raise ValueError(
+                "These trials have lost their times and labels in a JAX transformation. "
+                "Do this before it."
+            )
+        return self.labels
 
     def __len__(self) -> int:
         return self.num_trials
@@ -191,6 +211,37 @@ class Trials:
             labels=None if self.labels is None else self.labels.take_units(columns),
         )
 
+    def select_trials(self, **columns: Any) -> "Trials":
+        """Keep trials by columns of `trial_info`. Each takes a value, a list, or a test.
+
+        For example, `select_trials(side="left", contrast=[0.5, 1], delay=lambda d: d > 0.4)`.
+        """
+        return _operations().select_trials(self, columns)
+
+    def window(self, start: Any = None, stop: Any = None) -> "Trials":
+        """The whole bins between two times: from the event, or else from each trial's start."""
+        return _operations().window(self, self.known_labels().offsets, start, stop)
+
+    def between(self, start: Any = None, stop: Any = None) -> "Trials":
+        """The whole bins between two times on the recording's clock, and the trials with any."""
+        part = _operations().window(self, self.known_labels().start_times, start, stop)
+        return part[np.asarray(part.lengths) > 0]
+
+    def rebin(self, bin_width: Any) -> "Trials":
+        """Coarser bins, as binning would give. Counts add up; inputs and real values average."""
+        return _operations().rebin(self, bin_width)
+
+    def hide(self, hidden: Any) -> "Trials":
+        """Mark more entries as missing: `(trial, time)`, or what broadcasts against `counts`."""
+        return _operations().hide(self, hidden)
+
+    def to_pynapple(self, values: Any = None) -> Any:
+        """The counts, or any `(trial, time, ...)` result, as a series at the bins' centres.
+
+        The trials are its time support. It is on the recording's clock, also after `align=`.
+        """
+        return to_pynapple(self, values)
+
     def hide_units(self, hidden: Bool[ArrayLike, " neuron"]) -> "Trials":
         """Mark whole neurons as missing and erase their counts. Every column keeps its place."""
         xp = jnp if is_divided(self.counts) else array_module(self.counts, self.mask, hidden)
@@ -202,9 +253,13 @@ class Trials:
         return replace(self, counts=as_float(counts), mask=to_device(mask, bool))
 
     def with_inputs(self, inputs: Any) -> "Trials":
-        """Replace the inputs: `(trial, time, feature)`, `(time, feature)`, or a list by trial."""
+        """Replace the inputs: `(trial, time, feature)`, `(time, feature)`, or a list by trial.
+
+        A series of pynapple, NWB or Neo is resampled onto the bins.
+        """
         origin: Origin = ()
         if inputs is not None:
+            inputs = on_bins(inputs, self)
             inputs, origin = aligned_inputs(inputs, self.shape, self.lengths, self.mask)
         return replace(self, inputs=inputs, input_origin=origin, standardized_inputs=False)
 
@@ -241,7 +296,15 @@ def noting_overlap(data: Trials) -> Trials:
     if data.labels is None or not data.labels.on_one_clock:
         return data
     starts = (data.labels.start_times - data.labels.start_times.min()) / data.bin_width
+    ranks = np.unique(data.labels.recordings, return_inverse=True)[1]
+    starts += ranks * np.ceil(starts.max() + data.num_bins)
     return replace(data, overlap_starts=starts_if_overlapping(starts, data.lengths, data.num_bins))
+
+
+def _operations() -> Any:
+    from jaxneuro.data import operations  # It builds Trials, so it cannot be imported first.
+
+    return operations
 
 
 def _take(values: Any, positions: Any, axis: int) -> Any:

@@ -10,6 +10,8 @@ from jaxneuro.data.arrays import trials as as_trials
 from jaxneuro.data.checks import refuse_entries
 from jaxneuro.data.overlap import repeated_bins
 from jaxneuro.data.padding import as_array
+from jaxneuro.data.resampling import on_bins
+from jaxneuro.data.times import as_seconds
 from jaxneuro.data.trials import Trials
 from jaxneuro.evaluation.partitions import codes_of, into_folds
 
@@ -51,6 +53,7 @@ def decode(
     Args:
         features: `(trial, time, feature)`, such as counts, rates or latents.
         behavior: `(trial, time, variable)`. NaN bins are left out. One trial needs no trial axis.
+            A series of pynapple, NWB or Neo is resampled onto the bins.
         like: The data that both belong to, for its bin width and lengths. Where trials overlap in
             time, only the earliest copy of a bin is used.
         lags: Seconds by which activity precedes behaviour, rounded to bins. A bin for which one
@@ -61,7 +64,7 @@ def decode(
     features, behavior = _by_bin("features", features, like), _by_bin("behavior", behavior, like)
     if num_folds < 3:
         raise ValueError(f"num_folds is {num_folds}. Choosing the penalty takes at least 3.")
-    shifts = np.round(np.atleast_1d(lags) / like.bin_width).astype(int)
+    shifts = np.round(np.atleast_1d(as_seconds("lags", lags)) / like.bin_width).astype(int)
     if not shifts.size:
         raise ValueError("lags is empty. Give at least one, such as [0].")
     if (size := len(shifts) * features.shape[-1]) > MAX_COLUMNS:
@@ -107,7 +110,7 @@ def decode(
 
 
 def _by_bin(name: str, values: Any, like: Trials) -> np.ndarray:
-    values = as_array(name, values).astype(float)
+    values = as_array(name, on_bins(values, like)).astype(float)
     shaped = values[None] if len(like) == 1 and values.shape[:1] == (like.num_bins,) else values
     if shaped.shape[:2] != like.shape[:2] or shaped.ndim > 3:
         raise ValueError(

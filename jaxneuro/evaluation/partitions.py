@@ -12,6 +12,7 @@ from jaxneuro.data.blocks import cut_into_blocks, keep_entries, known_lengths, t
 from jaxneuro.data.checks import listed, warn
 from jaxneuro.data.dealing import Dealer, independent_runs
 from jaxneuro.data.overlap import covered_bins, repeated_bins
+from jaxneuro.data.times import seconds_if_timed
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.tracing import array_module, is_traced, on_host
 
@@ -192,6 +193,7 @@ def codes_of(name: str, labels: Any, data: Trials) -> Codes:
 def _blocks_per_trial(data: Trials, blocks_per_round: int, block_duration: float | None) -> Codes:
     lengths = known_lengths(data)
     if block_duration is not None:
+        block_duration = float(seconds_if_timed("block_duration", block_duration))
         if not data.bin_width <= block_duration < math.inf:
             raise ValueError(
                 f"block_duration is {block_duration}. Give a number of seconds that is at least "

@@ -14,6 +14,7 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import check_at_least
+from jaxneuro.data.times import seconds_if_timed
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.checks import check_broadcasts
 from jaxneuro.models.distributions import distributions
@@ -30,6 +31,11 @@ from jaxneuro.numerics.tracing import as_float, is_traced
 # A tenth of a spike in a hundredth of a second: negligible, yet a silent unit's rate is positive.
 DEFAULT_CONCENTRATION = 1.1
 DEFAULT_RATE = 0.01
+
+
+def as_duration(rate: Any) -> Float[Array, "..."]:
+    """The rate of a gamma prior on spikes per second is a time."""
+    return as_float(seconds_if_timed("rate", rate))
 
 
 class GammaPoissonParams(Params):
@@ -53,7 +59,7 @@ class GammaPoisson(Model):
     concentration: Float[Array, "*#neuron"] = eqx.field(
         converter=as_float, default=DEFAULT_CONCENTRATION
     )
-    rate: Float[Array, "*#neuron"] = eqx.field(converter=as_float, default=DEFAULT_RATE)
+    rate: Float[Array, "*#neuron"] = eqx.field(converter=as_duration, default=DEFAULT_RATE)
 
     params_class: ClassVar = GammaPoissonParams
     default_max_steps: ClassVar[int] = 5

@@ -10,6 +10,7 @@ import equinox as eqx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxneuro.data.inputs import Origin
+from jaxneuro.data.times import as_time, has_time_unit
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.printing import short_repr
 from jaxneuro.numerics.programs import compiled
@@ -221,6 +222,8 @@ def checked[Method: Callable[..., Any]](method: Method) -> Method:
 
     @functools.wraps(method)
     def call(self: Model, *args: Any, **kwargs: Any) -> Any:
+        # A quantity would be traced as a bare array, without its unit.
+        kwargs = {k: as_time(k, v) if has_time_unit(v) else v for k, v in kwargs.items()}
         given = dict(zip(names, args, strict=False), **kwargs)
         data = given.get("data", given.get("like"))
         params = given["state"].params if "state" in given else given.get("params")

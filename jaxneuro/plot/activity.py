@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from jaxneuro.data.times import as_seconds
 from jaxneuro.data.trials import Trials
 from jaxneuro.plot import style
 from jaxneuro.plot.style import INK, MISSING
@@ -29,7 +30,7 @@ def raster(
     """One trial's spikes, spread evenly within their bins. Unrecorded time is shaded.
 
     Args:
-        window: Seconds from the trial's start. By default, up to its first 2,000 bins.
+        window: Seconds from the event, or else the trial's start. By default, up to 2,000 bins.
     """
     ax, bins = style.axes_or_new(ax), _bins_of(data, trial, window)
     counts = np.asarray(data.counts)[trial, bins].astype(int)
@@ -38,13 +39,13 @@ def raster(
     ranks = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
     seconds = (
         np.repeat(bins[time], sizes) + (ranks + 0.5) / np.repeat(sizes, sizes)
-    ) * data.bin_width
+    ) * data.bin_width + _origin(data, trial)
     rows = np.repeat(neuron, sizes)
     ax.vlines(seconds, rows - 0.4, rows + 0.4, INK, linewidth=0.7, rasterized=len(rows) > 20_000)
     if (missing := ~np.asarray(data.observed)[trial, bins]).any():
-        _shade(ax, np.ma.masked_equal(missing.T, False), [MISSING], data, bins)
-    limits = bins[0] * data.bin_width, (bins[-1] + 1) * data.bin_width
-    ax.set(xlim=limits, ylim=(-0.5, data.num_neurons - 0.5), xlabel="Time (s)", ylabel="Unit")
+        _shade(ax, np.ma.masked_equal(missing.T, False), [MISSING], data, trial, bins)
+    limits = _edges(data, trial, bins), (-0.5, data.num_neurons - 0.5)
+    ax.set(xlim=limits[0], ylim=limits[1], xlabel=style.time_label(data), ylabel="Unit")
     if data.unit_ids is not None:
         rows = np.unique(MaxNLocator(10, integer=True).tick_values(0, data.num_neurons)).astype(int)
         rows = rows[(rows >= 0) & (rows < data.num_neurons)]
@@ -67,7 +68,7 @@ def states(
     else:
         number = int(path[np.asarray(data.in_trial)].max()) + 1
     ax, bins, colours = style.axes_or_new(ax), _bins_of(data, trial, window), style.colours(number)
-    _shade(ax, path[trial, bins][None], colours, data, bins, alpha=0.25)
+    _shade(ax, path[trial, bins][None], colours, data, trial, bins, alpha=0.25)
     patches = {f"State {state}": Patch(color=c, alpha=0.25) for state, c in enumerate(colours)}
     style.legend(ax, patches, loc="lower left", bbox_to_anchor=(0, 1), ncols=4)
     return raster(data, trial=trial, window=window, ax=ax)
@@ -96,7 +97,7 @@ def trajectories(
     paths, labels = latents[..., chosen], [f"Latent {number} (a.u.)" for number in chosen]
     if len(chosen) == 1:
         paths = np.dstack([np.broadcast_to(_centres(data), data.shape[:2]), paths])
-        labels = ["Time (s)", *labels]
+        labels = [style.time_label(data), *labels]
     paths = np.ma.array(paths, mask=~np.asarray(data.in_trial)[..., None].repeat(2, -1))
     ax, conditions = style.axes_or_new(ax), _conditions(by, data)
     for members, colour in conditions.values():
@@ -135,7 +136,7 @@ def psth(
             ax.plot(time, predicted.sum(0) / seconds, color=colour, linewidth=2)
     keys = {"PSTH ± s.e.": Patch(color=INK, alpha=0.2), "Model": Line2D([], [], color=INK, lw=2)}
     _legend(ax, conditions, {} if expected is None else keys)
-    ax.set(xlabel="Time (s)", ylabel="Rate (spikes/s)", ylim=(0, None))
+    ax.set(xlabel=style.time_label(data), ylabel="Rate (spikes/s)", ylim=(0, None))
     style.name_unit(ax, data, neuron)
     return ax
 
@@ -148,26 +149,50 @@ def _mean_of(latents: Any) -> Any:
     return latents.mean
 
 
-def _centres(data: Trials) -> np.ndarray:
-    return (np.arange(data.num_bins) + 0.5) * data.bin_width
+def _origin(data: Trials, trial: int) -> float:
+    return 0.0 if data.labels is None else data.labels.offsets[trial]
+
+
+def _centres(data: Trials, trial: int | None = None) -> np.ndarray:
+    """Of one trial's bins, or of the bins that all trials share."""
+    if (
+        trial is None
+        and data.labels is not None
+        and np.ptp(data.labels.offsets) > data.bin_width / 2
+    ):
+        raise ValueError(
+            "The trials start at different times from their events. Take a data.window."
+        )
+    return _origin(data, trial or 0) + (np.arange(data.num_bins) + 0.5) * data.bin_width
+
+
+def _edges(data: Trials, trial: int, bins: np.ndarray) -> np.ndarray:
+    return _origin(data, trial) + data.bin_width * np.array([bins[0], bins[-1] + 1])
 
 
 def _bins_of(data: Trials, trial: int, window: tuple[float, float] | None) -> np.ndarray:
     if not -len(data) <= trial < len(data):
         raise ValueError(f"trial is {trial}, but data has {len(data)} trials.")
-    time = _centres(data)[: int(np.asarray(data.lengths)[trial])]
-    start, stop = (0, _MOST_BINS * data.bin_width) if window is None else window
+    time = _centres(data, trial)[: int(np.asarray(data.lengths)[trial])]
+    start, stop = (-np.inf, np.inf) if window is None else as_seconds("window", window).ravel()
     if not (bins := np.flatnonzero((time >= start) & (time <= stop))).size:
         raise ValueError(
-            f"window is {window}, but the trial lasts {len(time) * data.bin_width:g} s."
+            f"window is {window}, but the trial lasts {len(time) * data.bin_width:g} s from "
+            f"{_origin(data, trial):g} s."
         )
-    return bins
+    return bins[:_MOST_BINS] if window is None else bins
 
 
 def _shade(
-    ax: Axes, classes: Any, colours: Sequence, data: Trials, bins: np.ndarray, alpha: float = 1
+    ax: Axes,
+    classes: Any,
+    colours: Sequence,
+    data: Trials,
+    trial: int,
+    bins: np.ndarray,
+    alpha: float = 1,
 ) -> None:
-    left, right = bins[0] * data.bin_width, (bins[-1] + 1) * data.bin_width
+    left, right = _edges(data, trial, bins)
     extent, limits = (left, right, -0.5, data.num_neurons - 0.5), (-0.5, len(colours) - 0.5)
     options: Any = {"aspect": "auto", "origin": "lower", "interpolation": "nearest", "clim": limits}
     ax.imshow(classes, ListedColormap(list(colours)), alpha=alpha, extent=extent, **options)

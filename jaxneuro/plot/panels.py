@@ -10,7 +10,7 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.plot.style import BLUE, INK, LITERAL, MISSING, ORANGE, RULE
+from jaxneuro.plot.style import BLUE, INK, LITERAL, MISSING, ORANGE, RULE, time_label
 
 MAX_BINS, MAX_TRIALS, MAX_NAMED_UNITS, MAX_LATENTS = 300, 8, 16, 4
 
@@ -69,7 +69,15 @@ class Timeline:
         """Number the time axis of the lowest panel."""
         axes.tick_params(labelbottom=True)
         joined = f", {len(self.ends)} trials end to end" if len(self.ends) > 1 else ""
-        axes.set_xlabel(f"Time (s){joined}")
+        axes.set_xlabel(time_label(self.data) + joined)
+        if (labels := self.data.labels) is not None and labels.aligned:
+            # Each trial has its own axis, marked at round times from its event.
+            own = labels.offsets[self.trials] + self.bins * self.data.bin_width
+            marks = MaxNLocator(max(8 // len(self.ends), 2)).tick_values(own.min(), own.max())
+            ticks = np.flatnonzero((abs(own[:, None] - marks) < self.data.bin_width / 2).any(1))
+            nearest = marks[abs(own[ticks, None] - marks).argmin(1)]
+            places = ticks * self.data.bin_width + nearest - own[ticks]
+            axes.set_xticks(places, [f"{mark:zg}".replace("-", "−") for mark in nearest.round(9)])
 
     def _joined(self, values: Any) -> Shaped[np.ndarray, "time column"]:
         return np.asarray(values)[self.trials, self.bins]

@@ -44,6 +44,10 @@ def one_neuron(neuron: int, num_neurons: int) -> int:
     return int(positions_of("neuron", neuron, num_neurons).item())
 
 
+def time_label(data: Trials) -> str:
+    return "Time from event (s)" if data.labels is not None and data.labels.aligned else "Time (s)"
+
+
 def name_unit(ax: Axes, data: Trials, neuron: int) -> None:
     name = neuron if data.unit_ids is None else data.unit_ids[neuron]
     ax.set_title(f"Unit {name}", size="medium", **LITERAL)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxneuro.data.arrays import trials
 from jaxneuro.data.checks import optional_module
-from jaxneuro.data.readers import read_spikes
+from jaxneuro.data.readers.files import read_spikes
 from jaxneuro.data.spikes import Spikes
 from jaxneuro.data.trials import Trials
 

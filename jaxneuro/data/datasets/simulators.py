@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 
 from jaxneuro.data.arrays import trials
 from jaxneuro.data.checks import checked_bin_width
+from jaxneuro.data.times import as_time
 from jaxneuro.data.trials import Trials
 
 NUM_STATES = 3
@@ -53,6 +54,7 @@ def simulated_population(
     Three states switch as a Markov chain, and two latents of unit variance rotate and drift. No
     model of the library matches this exactly, and each has something to find.
     """
+    bin_width = checked_bin_width(bin_width)
     random, shape = np.random.default_rng(seed), (num_trials, _num_bins(duration, bin_width))
     baselines = random.normal(np.log(9), 0.4, num_neurons)
     patterns = random.normal(0, 0.6, (NUM_STATES, num_neurons))
@@ -78,6 +80,7 @@ def up_down(
 
     Neurons fire at about 12 spikes per second in UP, and at a tenth of that in DOWN.
     """
+    bin_width = checked_bin_width(bin_width)
     random, num_bins = np.random.default_rng(seed), _num_bins(duration, bin_width)
     up_rates = np.exp(random.normal(np.log(12), 0.5, num_neurons))
     # At exponential intervals the state is drawn afresh from its stationary distribution.
@@ -98,6 +101,7 @@ def lnp(
     num_lags: int = 20,
 ) -> LNPSimulation:
     """Biphasic filters of white noise, through an exponential. Lag 0 is the bin itself."""
+    bin_width = checked_bin_width(bin_width)
     random, num_bins = np.random.default_rng(seed), _num_bins(duration, bin_width)
     phases = np.arange(num_lags)[:, None] / num_lags * random.uniform(8, 14, num_neurons)
     weights = np.sin(phases + 0.2) * np.exp(-phases / 3)
@@ -123,6 +127,7 @@ def rotating_latents(
 
     Each condition starts at its own phase. `data.trial_info["condition"]` holds them.
     """
+    bin_width = checked_bin_width(bin_width)
     random, num_bins = np.random.default_rng(seed), _num_bins(duration, bin_width)
     baselines = random.normal(np.log(12), 0.4, num_neurons)
     loadings = random.normal(0, 0.4, (2, num_neurons))
@@ -155,6 +160,7 @@ def lorenz(
         x, y, z = flat.reshape(3, -1)
         return np.concatenate([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z])
 
+    bin_width = checked_bin_width(bin_width)
     random, num_bins = np.random.default_rng(seed), _num_bins(duration, bin_width)
     loadings = random.normal(0, 0.6, (3, num_neurons))
     starts = random.normal([[0], [0], [24]], 8, (3, num_trials)).ravel()
@@ -166,7 +172,8 @@ def lorenz(
 
 
 def _num_bins(duration: float, bin_width: float) -> int:
-    num_bins = int(round(duration / checked_bin_width(bin_width), 6))
+    duration = as_time("duration", duration)
+    num_bins = int(round(duration / bin_width, 6))
     if num_bins < 1:
         raise ValueError(
             f"bin_width is {bin_width:g} s, longer than the simulated trials of {duration:g} s. "

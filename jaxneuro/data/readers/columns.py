@@ -1,176 +1,156 @@
-"""Which columns of a table hold the times, the units and the trials."""
+"""Rows of spikes, from a table or from MATLAB: which columns are times, units and trials."""
 
 import re
-from typing import Any, NamedTuple
+import unicodedata
+from typing import Any
 
 import numpy as np
 
-from jaxneuro.data.readers.clocks import unit_named_by, words_of
+from jaxneuro.data.checks import optional_module
+from jaxneuro.data.readers.names import role_of, sample_rate_named_by, says
+from jaxneuro.data.source import Coded, Source, TrialClocks, by_unit, distinct
 
-_TIME = r"t|ts|st|(spi?ke?)?(times?|timestamps?)(ms|us|s|sec)?"
-_EVENTS = r"start|stop|end|onset|offset|trial|stim|stimulus|unit|cue|reward|lick|reaction"
-_SPIKE = r"spi?ke?s?(times?)?"
-_ID = r"ids?|idx|index|no|nr|num|number|name"
-_UNIT = rf"(spike)?(unit|cluster|clu|neuron|cell|sender|gid)s?({_ID})?"
-_SITE = r"(channel|chan|ch|electrode|tetrode|shank|probe)s?(id)?"
-_SOURCE = r"(animal|subject|mouse|rat|monkey|area|region|file)(id|name)?"
-_TRIAL = rf"(trial|sweep|rep|repeat|repetition|session|block|segment|run)s?({_ID})?"
-_MEASURES = r"amp|amplitudes?|depth|width|quality|isis?|intervals?"
-_ROW_NUMBERS = r"index|unnamed"
-_TOTAL = re.compile(r"(.*[_ ])?(n|num|number.of)[_ .]?spikes", re.IGNORECASE)
-_CATEGORIES = rf"type|group|condition|stim|stimulus|{_SOURCE}"
+WHOLE = re.compile(r"-?(0|[1-9]\d{0,14})(\.0*)?|-?\d\.\d*[eE]\+(0?\d|1[0-4])")
+_NO_LABELS = {
+    r"|nan|n/?a|#n/a": "the {kind} is missing",
+    r"#.*": '{name!r} could be a {kind} or a comment. Start comments with "# "',
+    r"(grand |sub)?(total|sum|mean|average|count)s?:?": "{name!r} is a summary. Delete it",
+}
 
 
-def _says(pattern: str, name: str) -> bool:
-    return any(re.fullmatch(pattern, word) for word in words_of(name))
+class Columns:
+    """Each column's role, from the arguments or else its name. In `sample`, text is NaN."""
 
+    def __init__(self, names: list[str], sample: np.ndarray, **stated: Any) -> None:
+        self.names, self.sample = names, sample
+        # A blank name beside others heads the row numbers of a data frame.
+        self.roles = [role_of(name) if name or not any(names) else "row" for name in names]
+        self.stated = {
+            role: self._positions(role, v) for role, v in stated.items() if v is not None
+        }
+        for role, positions in self.stated.items():
+            # Other columns of trials may still restart the clock, so they stay in view.
+            passed_over = "group" if role == "trial" else "row"
+            self.roles = [passed_over if own == role else own for own in self.roles]
+            for position in positions:
+                self.roles[position] = "stated"
+        (self.time,) = self.stated.get("time") or self._time()
+        self.roles[self.time] = "stated"
+        self.units, self.doubtful = (
+            (self.stated["unit"], []) if "unit" in self.stated else self._units()
+        )
+        self.trials = self.stated.get("trial", self.having("trial"))
 
-def _says_only(pattern: str, name: str) -> bool:
-    words = words_of(name)
-    return bool(words) and all(re.fullmatch(pattern, word) for word in words)
+    def having(self, *roles: str | None) -> list[int]:
+        return [position for position, role in enumerate(self.roles) if role in roles]
 
-
-def names_times(name: str) -> bool:
-    if _says(_TIME, name):
-        return not _says("unit" if _says(_SPIKE, name) else _EVENTS, name)
-    # "seconds" or "sample_index" will do, but not "width_ms" or the "index" of a data frame.
-    words = [word for word in words_of(name) if not re.fullmatch(f"{_SPIKE}|{_ID}|in", word)]
-    return bool(words) and all(map(unit_named_by, words))
-
-
-def says_only_spike_times(name: str) -> bool:
-    """As "spikes" and "spike_time_ms" do, and "spike_width" and "tone_times" do not."""
-    return _says_only(f"{_TIME}|(spi?ke?s?)?(train|count|data)?s?|all|sorted|ms|us|sec", name)
-
-
-def names_groups(name: str) -> bool:
-    """Whether units may be numbered, or times restart, within each of its values."""
-    return _says(f"{_SITE}|{_SOURCE}|{_TRIAL}", name)
-
-
-def names_trials(name: str) -> bool:
-    return _says(_TRIAL, name)
-
-
-def names_row_numbers(name: str) -> bool:
-    return _says_only(_ROW_NUMBERS, name)
-
-
-def names_units(name: str) -> bool:
-    other = _says(_TIME, name) or _says(_SITE, name) or _says(r"type|group|quality|depth", name)
-    return _says(_UNIT, name) and not other
-
-
-class Columns(NamedTuple):
-    """A table's names, empty if it has no header, and its first rows. Text reads as NaN."""
-
-    names: list[str]
-    numbers: np.ndarray
-
-    def position(self, option: str, choice: Any) -> int:
-        names, text = [name.casefold() for name in self.names], str(choice).strip().casefold()
-        if names.count(text) == 1:
-            return names.index(text)
-        if text.isdecimal() and int(text) < len(names):
-            return int(text)
-        raise ValueError(f"{option} is {choice!r}, but {self._listing()}.")
-
-    def time(self, choice: Any) -> int:
-        if choice is not None:
-            return self.position("time_column", choice)
-        found = self._named(names_times)
-        found = [n for n in found if _says(_TIME, self.names[n])] or found
-        own = self._named(lambda name: _says(_SPIKE, name) and says_only_spike_times(name))
-        found = [n for n in found if n in own] or found
-        if counts := self._named(lambda name: _says("counts?", name) or _TOTAL.match(name)):
+    def source(self, frame: Any, times: np.ndarray) -> Source:
+        if any(frame[n].nunique() > 1 for n in self.doubtful):
             raise ValueError(
-                f"With {self.names[counts[0]]!r}, its rows may be bins, whose counts belong in "
-                "jn.trials. If each row is one spike, give time_column=."
+                "Which column holds the units? Give unit_column=, or False if all spikes are one "
+                f"unit's: {self._listing()}. Counts in bins belong in jn.trials."
             )
-        if not found:
-            found = [n for n in self._others() if self._is_numeric(n)]
-            found = [n for n in found if not self.is_label(n)] if len(found) > 1 else found
-        if len(found) != 1:
-            raise ValueError(
-                f"Which column holds the spike times? Give time_column=: {self._listing()}. If "
-                "each column is one unit's times, give wide=True."
-            )
-        return found[0]
+        units = _coded(frame, self.units, "unit")
+        for site in self.having("site") if self.units and "unit" not in self.stated else ():
+            if _coded(frame, [site]).of_each(units) is None:  # Different neurons would be merged.
+                both = [self.names[n] for n in (site, *self.units)]
+                raise ValueError(
+                    f"One {both[1]} appears with several values of {both[0]}. Give unit_column="
+                    f"{both} if those are different neurons, or unit_column={both[1]!r} if not."
+                )
 
-    def units(self, choice: Any, time: int) -> list[int]:
-        if choice is False:
-            return []
-        if choice is not None:
-            choices = choice if isinstance(choice, list | tuple) else [choice]
-            return [self.position("unit_column", each) for each in choices]
-        found = self._named(names_units)
-        found = [n for n in found if not _says("label", self.names[n])] or found
-        rest = [n for n in self._others() if n != time and not names_times(self.names[n])]
-        unsure = False
-        if not found and (sites := self._named(lambda name: _says(_SITE, name))):
-            # Another label, such as a sort code, may tell a channel's units apart.
-            found = sites + [n for n in rest if self.is_label(n)]
-        elif not found:
-            found = rest
-            unsure = any(not self.is_label(n) or self._has_other_name(n) for n in rest)
-        if len(found) > 1 or unsure:
-            raise ValueError(
-                f"Which column holds the units? Give unit_column=, or False if all spikes are one "
-                f"unit's: {self._listing()}."
-            )
-        return found
+        def split(values: np.ndarray) -> list[np.ndarray]:
+            return by_unit(units.codes, len(units.names), values)
 
-    def of_one_unit_each(self) -> list[int]:
-        """Those named as "neuron1" is, unless another column gives the units."""
-        found = self._named(names_units)
-        numbered = all(re.fullmatch(r"[a-zA-Z]+[ _#-]?\d+", self.names[n]) for n in found)
-        return [n for n in found if numbered and self._is_numeric(n)]
-
-    def readings(self, known: list[int]) -> list[int]:
-        """Others whose numbers change, and are neither named as ids nor counting the rows."""
-        # "neuron" or "cell" may as well head one neuron's counts.
-        labels = f"ids?|units?|clusters?|sender|gid|{_SITE}|{_TRIAL}|{_CATEGORIES}|{_MEASURES}"
-        ids = self._named(lambda name: _says(labels, name) and not _says("spikes?|rates?", name))
-        ids = [n for n in ids if not self.names[n][-1].isdigit()]
-        steps = np.diff(np.nan_to_num(self.numbers), axis=0)
-        changing = np.flatnonzero(steps.any(axis=0) & (steps <= 0).any(axis=0))
-        return [n for n in changing.tolist() if n not in (*known, *ids)]
-
-    def sources(self) -> list[int]:
-        """Those within which units may be numbered afresh."""
-        return self._named(lambda name: _says(f"{_SITE}|{_SOURCE}", name))
-
-    def trials(self) -> list[int]:
-        plain = self._named(lambda name: _says_only(f"{_TRIAL}|{_ID}|in", name))
-        found = self._named(lambda name: names_trials(name) and not _says(f"{_TIME}|type", name))
-        return [n for n in found if n in plain] or [
-            n for n in found if _says(f"trials?({_ID})?", self.names[n])
-        ]
-
-    def _named(self, test: Any) -> list[int]:
-        return [position for position, name in enumerate(self.names) if test(name)]
-
-    def _others(self) -> list[int]:
-        """Those that no name explains. A blank name beside others heads a data frame's index."""
-        known = f"{_UNIT}|{_SITE}|{_TRIAL}|{_MEASURES}"
-        rest = self._named(lambda name: not _says(known, name) and (name or not any(self.names)))
-        return [n for n in rest if self.is_label(n) or not _says(_ROW_NUMBERS, self.names[n])]
+        source = Source(split(times), units.names, sample_rate_named_by(self.names[self.time]))
+        groups = {self.names[n]: _coded(frame, [n]) for n in self.having("group")}
+        source.groupings = {name: split(group.codes) for name, group in groups.items()}
+        unnamed = {self.names[n] or str(n): n for n in self.having(None) if n not in self.units}
+        source.other_labels = {
+            name: split(_coded(frame, [n]).codes) for name, n in unnamed.items() if self.is_label(n)
+        }
+        if each := {self.names[n] or str(n): _coded(frame, [n]) for n in self.trials}:
+            trials = Coded.joined(list(each.values()), len(frame))
+            for numbers in (own for own in each.values() if len(own.names) == len(trials.names)):
+                trials = numbers.without_gaps()  # A trial with no spike has a number, but no row.
+            labels = {name: own.of_each(trials) for name, own in (groups | each).items()}
+            info = {name: own for name, own in labels.items() if own is not None}
+            info |= {} if "trial" in info and len(each) > 1 else {"trial": trials.names}
+            blanks = max(int(frame[n].isna().sum()) for n in self.trials)
+            codes, declared = split(trials.codes), "trial" in self.stated
+            source.trials = TrialClocks(list(each), codes, info, None, declared, blanks)
+        return source
 
     def is_label(self, position: int) -> bool:
         """Text, or whole numbers that repeat."""
-        values = self.numbers[:, position]
+        values = self.sample[:, position]
         whole = (values == np.floor(values)).all() and 2 * len(np.unique(values)) <= len(values)
         return bool(whole or np.isnan(values).all())
 
-    def _is_numeric(self, position: int) -> bool:
-        return bool(np.isfinite(self.numbers[:, position]).any())
+    def _positions(self, role: str, choices: Any) -> list[int]:
+        names, found = [name.casefold() for name in self.names], []
+        for choice in np.ravel([] if choices is False else choices).tolist():
+            text = str(choice).strip().casefold()
+            if names.count(text) != 1 and not (text.isdecimal() and int(text) < len(names)):
+                raise ValueError(f"{role}_column is {choice!r}, but {self._listing()}.")
+            found.append(names.index(text) if names.count(text) == 1 else int(text))
+        return found
 
-    def _has_other_name(self, position: int) -> bool:
-        name = self.names[position]
-        is_numeric = bool(name) and self._is_numeric(position)
-        return _says(_CATEGORIES, name) or (is_numeric and not _says("id|label|name", name))
+    def _time(self) -> list[int]:
+        numeric = [n for n in self.having(None) if np.isfinite(self.sample[:, n]).any()]
+        numeric = [n for n in numeric if len(numeric) == 1 or not self.is_label(n)]
+        named = [n for n in self.having("spikes") if len(self.names) == 1 or not self.is_label(n)]
+        if len(found := named or self.having("time") or self.having("spikes") or numeric) != 1:
+            raise ValueError(
+                f"Which column holds the spike times? Give time_column=: {self._listing()}. If "
+                "each column of a text file is one unit's times, give wide=True."
+            )
+        return found
+
+    def _units(self) -> tuple[list[int], list[int]]:
+        """Their column, or else those that might be it."""
+        groups = [] if self.having("trial") or "trial" in self.stated else self.having("group")
+        found = self.having("unit") or self.having("site", None) + groups
+        if len(found) != 1 or self.roles[found[0]] in ("unit", "site"):
+            return (found, []) if len(found) == 1 else ([], found)
+        # Beside the times there are only labels, and no name says that they are anything else.
+        is_plain = role_of(self.names[self.time]) is None or says(
+            "id|label|name", self.names[found[0]]
+        )
+        return (
+            (found, [])
+            if is_plain and len(self.names) == 2 and self.is_label(found[0])
+            else ([], found)
+        )
 
     def _listing(self) -> str:
         if any(self.names):
             return f"the columns are {self.names}"
         return f"there is no header, so columns go by position, from 0 to {len(self.names) - 1}"
+
+
+def _coded(frame: Any, positions: list[int], kind: str | None = None) -> Coded:
+    """Whole numbers if all are, and otherwise text. A `kind` of label is needed in every row."""
+    if len(positions) != 1:
+        return Coded.joined([_coded(frame, [n], kind) for n in positions], len(frame))
+    if (cells := frame[positions[0]]).dtype.kind in "iu":
+        return distinct(cells.to_numpy(np.int64))
+    categories = optional_module("pandas").Categorical(cells)
+    names, codes = [_tidied(name) for name in categories.categories], categories.codes
+    names += [""] * int((codes < 0).any())  # That is where the code of a blank, -1, points.
+    odd = [name for name in names if not (WHOLE.fullmatch(name) and float(name).is_integer())]
+    for name in odd if kind else ():
+        for number, (pattern, fault) in enumerate(_NO_LABELS.items()):
+            # "NA" and "#4" are ids, unless they stand alone among numbers.
+            stands_out = number == 2 or not name or len(odd) == 1 < len(names)
+            if stands_out and re.fullmatch(pattern, name.lower()):
+                line = cells.index[codes % len(names) == names.index(name)][0]
+                raise ValueError(f"On line {line}, {fault.format(name=name, kind=kind)}.")
+    if odd and not kind and all(re.fullmatch(r"-?\d*\.?\d+|", name) for name in odd):
+        return distinct([float(name or "nan") for name in names], codes)  # Such as a contrast.
+    return distinct(names if odd else np.array(names, float).astype(np.int64), codes)
+
+
+def _tidied(label: Any) -> str:
+    """One spelling for what looks the same."""
+    return unicodedata.normalize("NFC", " ".join(str(label).split()))

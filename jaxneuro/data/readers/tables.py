@@ -6,151 +6,90 @@ from typing import Any
 
 import numpy as np
 
-from jaxneuro.data.checks import naming_file
-from jaxneuro.data.readers.cells import labels_of, numbers_of, read_frame, sampled_numbers
-from jaxneuro.data.readers.clocks import ticks_per_second, timed_spikes
-from jaxneuro.data.readers.columns import Columns, names_row_numbers, names_times
-from jaxneuro.data.readers.misreads import (
-    refuse_bins,
-    refuse_cut_line,
-    refuse_restarts,
-    refuse_unless_times,
-    refuse_unless_wide,
-)
-from jaxneuro.data.readers.text import Text, read_text
-from jaxneuro.data.spikes import Spikes
-from jaxneuro.data.trains import spikes, trains_by_id
-
-_NUM_CHECKED = 100_000
+from jaxneuro.data.checks import optional_module
+from jaxneuro.data.plausibility import ticks_evenly
+from jaxneuro.data.readers.columns import WHOLE, Columns
+from jaxneuro.data.readers.names import role_of, sample_rate_named_by
+from jaxneuro.data.readers.text import Text
+from jaxneuro.data.source import Source
 
 
-@naming_file
 def read_table(
     path: Path,
     *,
-    time_unit: str | None = None,
-    sample_rate: float | None = None,
     time_column: Any = None,
     unit_column: Any = None,
-    wide: bool = False,
-    trial_window: tuple[float, float] | None = None,
+    trial_column: Any = None,
+    wide: bool | None = None,
     decimal: str | None = None,
-) -> Spikes:
+) -> Source:
     """One row for each spike, or with `wide` one column for each unit."""
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
-    text = read_text(path, decimal, wide)
-    columns = Columns(text.names, sampled_numbers(text))
-    clock = time_unit, sample_rate
+    text = Text(path, decimal, wide)
     if wide:
-        refuse_unless_wide(columns)
-        return _read_wide(text, decimal, *clock)
-    if len(text.sample) == 1 and not any(text.names) and len(text.names) > 2:
-        frame = read_frame(text, [], decimal)
-        line = [numbers_of(frame[n], text, decimal).dropna() for n in frame]
-        refuse_unless_times(times := np.concatenate(line))
-        return timed_spikes("", *clock, times)
+        return _wide(text)
+    if len(text.sample) == 1 and not any(text.names) and len(text.names) > 2:  # A list on one line.
+        return Source([text.numbers(text.frame().stack().droplevel(1))], sample_rate=None)
+    width = len(text.names)
+    cells = optional_module("pandas").DataFrame(
+        [(row + [""] * width)[:width] for row in text.sample]
+    )
+    flat = cells.stack().replace({"True": "1", "False": "0"})
+    sample = text.numbers(flat, strictly=False).reshape(-1, width)
+    columns = Columns(text.names, sample, time=time_column, unit=unit_column, trial=trial_column)
+    # As numbers, the ids 007 and 7, or 1.1 and 1.10, would be one.
+    labels = columns.units + columns.trials + columns.having("site", "group")
+    frame = text.frame([n for n in labels if not cells[n].str.fullmatch(r"0|[1-9]\d*").all()])
+    source = columns.source(frame, times := text.numbers(frame[columns.time]))
+    if wide is None:
+        _refuse_bins(columns, source.times[0])
+    if not columns.units and (breaks := np.diff(frame.index, prepend=frame.index[:1]) > 1).any():
+        source.groupings[""] = [breaks.cumsum()]
+    is_headed = len(times) > 20 and not labels and times[0].is_integer() and times[0] > times[1]
+    if is_headed and (times[2:] >= times[1:-1]).all():
+        raise ValueError(f"{times[0]:g} is out of order, like a count or an id. Delete or move it.")
+    return source
 
-    time = columns.time(time_column)
-    may_be_bins = time_column is None or unit_column is None
-    if may_be_bins:
-        stated = [] if unit_column is None else columns.units(unit_column, time)
-        refuse_bins(columns, time, stated, columns.numbers[:, time])
-    of_units = columns.units(unit_column, time)
-    labels = {*of_units, *columns.trials(), *columns.sources()} - {time}
-    frame = read_frame(text, list(labels), decimal)
-    refuse_cut_line(text, frame, time, list({*of_units, *columns.trials()} - {time}))
-    times = numbers_of(frame[time], text, decimal).to_numpy()
-    if unit_column is None:
-        _refuse_shared_ids(frame, columns, of_units)
-        if not of_units and (restarts := (np.diff(times) < 0) & (np.diff(frame.index) > 1)).any():
-            raise ValueError(
-                f"Times start again after a break, on line {frame.index[1:][restarts][0]}. Add a "
-                "column of units or trials, or give unit_column=False if all are one unit's."
-            )
-    units = labels_of(frame, of_units, "unit") if of_units else None
-    if not units and time_column is None and not names_times(text.names[time]):
-        refuse_unless_times(times)
-    if (
-        units and may_be_bins and not np.ptp(np.bincount(units[1]))
-    ):  # Each unit may have a row in each bin.
-        refuse_bins(columns, time, of_units, times[units[1] == 0])
-    of_trials = [n for n in columns.trials() if n not in of_units]
-    of_trials = [n for n in of_trials if frame[n].nunique() > 1] or of_trials
-    if trial_window is not None and not of_trials:
-        raise ValueError("trial_window= needs a column named trial.")
-    if trial_window is not None:
-        seconds = times / (ticks_per_second(text.names[time], *clock) or 1)
-        return _by_trial(seconds, units, *labels_of(frame, of_trials, "trial"), trial_window)
-    if of_trials and _overlap(frame, of_trials, times):
+
+def _refuse_bins(columns: Columns, first_train: np.ndarray) -> None:
+    """Counts by name, or a number that changes beside times that tick evenly."""
+    # "neuron" may as well head one neuron's counts, and "neuron3" surely does.
+    numbered = [n for n in columns.having("unit") if columns.names[n][-1].isdigit()]
+    doubtful = [n for n in columns.having("unit") if columns.names[n].lower() in ("neuron", "cell")]
+    falls = (np.diff(np.nan_to_num(columns.sample), axis=0) < 0).any(axis=0)
+    changing = [n for n in columns.having(None, "spikes") + doubtful if falls[n]]
+    ticking = ticks_evenly(columns.sample[:, columns.time]) or ticks_evenly(first_train)
+    for n in columns.having("count") + numbered + changing * ticking:
         raise ValueError(
-            f"Times restart in each {text.names[of_trials[0]]}. Give trial_window=(start, stop), "
-            "the seconds for which each was recorded."
+            f"Its rows may be bins, with counts or rates in column {columns.names[n] or n!r}. "
+            "Counts belong in jn.trials. If each row is one spike, give wide=False."
         )
-    if time_column is None and unit_column is not False:
-        own = (
-            np.flatnonzero(units[1] == units[1][0])[:_NUM_CHECKED] if units else slice(_NUM_CHECKED)
-        )
-        refuse_restarts(columns, frame.iloc[own], times[own], [time, *of_trials])
-    return timed_spikes(text.names[time], *clock, trains_by_id(times, *units) if units else times)
 
 
-def _read_wide(
-    text: Text, decimal: str | None, time_unit: str | None, sample_rate: float | None
-) -> Spikes:
+def _wide(text: Text) -> Source:
     if text.delimiter is None and len({*map(len, text.sample)}) > 1:
         raise ValueError("Spaces do not show which columns a short row fills. Save it as CSV.")
-    frame = read_frame(text, [], decimal)
-    refuse_cut_line(text, frame, None, [])
-    kept = [n for n, name in enumerate(text.names) if name or not any(text.names)]
-    kept = [n for n in kept if not names_row_numbers(text.names[n])]
-    trains = [_unpadded(numbers_of(frame[n], text, decimal).dropna().to_numpy()) for n in kept]
-    for train in trains:
-        refuse_unless_times(train)
-    names = [text.names[n] or str(n) for n in kept]
-    ids = [*map(int, names)] if all(re.fullmatch(r"0|[1-9]\d*", n) for n in names) else names
+    frame, header, top = text.frame(), text.names, text.sample[0]
+    kept = [
+        n for n, name in enumerate(header) if role_of(name) != "row" and (name or not any(header))
+    ]
+    names = [header[n] or str(n) for n in kept]
+    matrix = np.column_stack([text.numbers(frame[n]) for n in kept])
+    numbered = not any(header) and all(map(str.isdecimal, top)) and 1 < len({*top}) == len(top)
+    if numbered and ((np.diff(matrix[0]) == 1).all() or (matrix % 1 > 0).any()):
+        names, matrix = top, matrix[1:]  # Those are ids, since they are unlike the times.
+    if [role_of(name) for name in names if not name[-1].isdigit()].count("time") == 1 < len(names):
+        raise ValueError("Its columns are not a unit each, since one is the time. Leave out wide=.")
+    if 1 < len(matrix) < len(names) > 8 and all(
+        (np.diff(r[r > 0]) >= 0).all() for r in matrix[:, 1:]
+    ):
+        raise ValueError("Each row rises, as one unit's times do. Pass the rows to jn.spikes.")
+    padding = np.isnan(matrix) | (matrix == 0) | (matrix == -1)
+    trains = [
+        t[: len(np.trim_zeros(~pad, "b"))] for t, pad in zip(matrix.T, padding.T, strict=True)
+    ]
+    ids = [int(float(name)) for name in names] if all(map(WHOLE.fullmatch, names)) else names
     # Only an ending that all share gives the unit of time: "MS_1" is a neuron.
-    endings = {"".join(re.findall(r"[(\[_ ]([a-zµμ]+)[)\]]?$", name)) for name in names}
-    ending = endings.pop() if len(endings) == 1 else ""
-    return timed_spikes(ending, time_unit, sample_rate, trains, ids)
-
-
-def _unpadded(train: np.ndarray) -> np.ndarray:
-    return train[: len(np.trim_zeros((train != 0) & (train != -1), "b"))]
-
-
-def _refuse_shared_ids(frame: Any, columns: Columns, of_units: list[int]) -> None:
-    """Sorters that number units within each channel would have different neurons merged."""
-    for site in set(columns.sources()) - set(of_units) if of_units else ():
-        if frame.groupby(of_units, observed=True)[site].nunique().max() > 1:
-            both = [columns.names[n] for n in (site, *of_units)]
-            raise ValueError(
-                f"One {both[1]} appears with several values of {both[0]}. Give unit_column={both} "
-                f"if those are different neurons, or unit_column={both[1]!r} if not."
-            )
-
-
-def _overlap(frame: Any, of_trials: list[int], times: np.ndarray) -> bool:
-    spans = frame.assign(time=times).groupby(of_trials, observed=True)["time"].agg(["min", "max"])
-    starts, stops = spans.sort_values("min").to_numpy().T
-    return bool((starts[1:] < stops[:-1]).any())
-
-
-def _by_trial(
-    seconds: np.ndarray, units: Any, names: np.ndarray, ranks: np.ndarray, window: Any
-) -> Spikes:
-    """Trials laid on one clock, far enough apart that no spike strays into another."""
-    if names.dtype.kind == "i" and np.ptp(names) < 2 * len(names):  # Some had no spike, so no row.
-        names, ranks = np.arange(names[0], names[-1] + 1), (names - names[0])[ranks]
-    if not ((seconds >= window[0]) & (seconds <= window[1])).mean() > 0.1:
-        raise ValueError(
-            f"Hardly any time lies within trial_window={window}. Give that in seconds, and "
-            "time_unit= or sample_rate= if the times are not."
-        )
-    spacing = np.ceil(np.ptp(np.append(window, seconds[np.isfinite(seconds)])) + 1)
-    zeros = spacing * np.arange(len(names))
-    spans = np.add.outer(zeros, window)
-    table = {"start_time": spans[:, 0], "stop_time": spans[:, 1], "trial": names, "zero": zeros}
-    times = seconds + zeros[ranks]
-    trains = trains_by_id(times, *units) if units else times
-    return spikes(trains, tables={"trials": table}, obs_intervals=spans)
+    endings = {"".join(re.findall(r"[(\[_ ]([a-zμ]+)[)\]]?$", name)) for name in names}
+    return Source(trains, ids, sample_rate_named_by(endings.pop() if len(endings) == 1 else ""))

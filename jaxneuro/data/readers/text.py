@@ -1,152 +1,181 @@
-"""The layout of a table as people save it: its delimiter, its header, and where its rows start."""
+"""A table as people save it: find its delimiter, header and decimal mark, and let pandas parse."""
 
 import csv
 import io
-import itertools
 import re
+import unicodedata
+import warnings
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
+
+import numpy as np
 
 from jaxneuro.data.checks import optional_module
-from jaxneuro.data.readers.clocks import unit_named_by
-from jaxneuro.data.readers.columns import names_times
+from jaxneuro.data.readers.names import role_of, words_of
+from jaxneuro.data.times import unit_named_by
 
 MAX_BYTES = 2e9
-_NUM_SAMPLED, _MOST_TITLE_LINES, _TAIL_LENGTH = 1000, 100, 50_000
-# "#" may also head a column, or start an id such as "#1".
-_COMMENT = re.compile(r"^[ \t]*([#%](?![,;\t]|\d+[,;\t]|\d+ +[\d.]+$)|```).*", re.MULTILINE)
-_NUMBER = re.compile(r"[-+−]?[.,]?\d|nan$", re.IGNORECASE)
+_MISSING = ["", "nan", "NaN", "NA", "N/A", "#N/A"]
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]  # Unless a byte-order mark names another.
+_NEWLINE = re.compile(r"\r\n?|\n")
+# "#" may also head a column, or start an id such as "#1" or a spreadsheet's error.
+_COMMENT = re.compile(r"(?m)^[ \t]*([#%](?![,;\t]|[A-Z/0]+[!?]|N/A|\d+[,;\t]|\d+ +[\d.]+$)|```).*")
+_NUMBER = re.compile(r"(?i)[-+−]?[.,]?\d|nan$")
+_GROUPED = {".": r"-?[1-9]\d{0,2}([, ]\d{3})+(\.\d*)?", ",": r"-?[1-9]\d{0,2}([. ]\d{3})+(,\d*)?"}
 
 
-class Text(NamedTuple):
-    """Comments are blanked, so lines keep their numbers. No delimiter means spaces."""
+class Text:
+    """`names` are blank if there is no header, and `sample` holds the first rows' cells."""
 
-    contents: str
-    delimiter: str | None
-    names: list[str]
-    num_skipped: int
-    sample: list[list[str]]
-    tail: list[list[str]]
-    """The last rows, if no newline ends them."""
-
-
-def read_text(path: Path, decimal: str | None, wide: bool) -> Text:
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"It is larger than the limit of {MAX_BYTES / 1e9:g} GB for tables.")
-    encodings = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
-    decoded = optional_module("charset_normalizer").from_path(
-        path, cp_isolation=encodings, threshold=1.0
-    )
-    if (best := decoded.best()) is None or "\0" in (contents := str(best)):
-        raise ValueError("It is not text. Save the table as CSV.")
-    contents = io.IncrementalNewlineDecoder(None, True).decode(contents.lstrip("\ufeff"), True)
-    head = (line[0] for line in re.finditer("^.*$", contents, re.MULTILINE))
-    lines = list(itertools.islice(head, _NUM_SAMPLED))
-    body = [line for line in lines if re.search(r"\d", line) and not _COMMENT.match(line)]
-    if not body:
-        raise ValueError("It holds no spike times.")
-
-    # Titles lie at the top, but only there are all the columns of a wide table filled.
-    delimiter = _delimiter(body[len(body) // 2 :], lines, decimal)
-    widths = [len(_cells(line, delimiter)) for line in body]
-    if wide and widths[-1] == 1:
+    def __init__(self, path: Path, decimal: str | None, wide: bool | None) -> None:
+        if not 0 < (size := path.stat().st_size) <= MAX_BYTES:
+            too_large = f"It is larger than the limit of {MAX_BYTES / 1e9:g} GB for tables."
+            raise ValueError(too_large if size else "It holds no spike times.")
+        with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as raw:
+            text = optional_module("bs4").UnicodeDammit(raw, user_encodings=_ENCODINGS)
+        self.path, self.contents = path, text.unicode_markup or ""
+        self.is_utf8 = text.original_encoding == "utf-8"
+        if "\0" in self.contents:
+            raise ValueError("It is not text. Save the table as CSV.")
+        lines = _NEWLINE.split(self.contents[: 2**22], 1000)[:1000]
+        if not (body := [s for s in lines if re.search(r"\d", s) and not _COMMENT.match(s)]):
+            raise ValueError("It holds no spike times.")
+        # Titles lie at the top, but only there are all the columns of a wide table filled.
         fullest = max(body, key=lambda line: len(re.findall(r"\d+", line)))
-        delimiter = _delimiter([fullest], lines, decimal)
-        widths = [len(_cells(line, delimiter)) for line in body]
-    rows = [_cells(line, delimiter) for line in map(_uncommented, lines)]
-    width = max(widths) if wide else max(reversed(widths), key=widths.count)
-    commented = [bool(_COMMENT.match(line)) for line in lines]
-    header = _header(rows, commented, width)
-    if wide and header is None and _numbers_units(rows[first := lines.index(body[0])], body[1:]):
-        header = first
-    names, start = ([], 0) if header is None else (rows[header], header + 1)
-    if names and start < len(rows) and _gives_units(names, rows[start]):
-        pairs = zip(names, rows[start], strict=True)
-        names = [f"{name} {unit}" if names_times(name) else name for name, unit in pairs]
-        start += 1
-    sample = [rows[n] for n in range(start, len(rows)) if any(rows[n]) and not commented[n]]
-    # R heads no column of row names, and some programs end each row with a delimiter.
-    spare = [""] * (width - len(names))
-    names = names + spare if not any(row[-1] for row in sample) else spare + names
-    # An open quote in a title would swallow the rows below it.
-    if '"' in (titles := "\n".join(lines[:start])):
-        contents = contents.replace('"', "", titles.count('"'))
-    if any(mark in contents for mark in "#%`"):
-        contents = _COMMENT.sub("", contents)
-    ending = contents[-_TAIL_LENGTH:].split("\n")[max(start, len(contents) > _TAIL_LENGTH) :]
-    tail = [_cells(line, delimiter) for line in ending if line.strip() and ending[-1].strip()]
-    return Text(contents, delimiter, names, start, sample, tail)
+        self.delimiter = _delimiter([fullest] if wide else body[len(body) // 2 :], lines, decimal)
+        widths = [len(self._cells(line)) for line in body]
+        width = max(widths) if wide else max(reversed(widths), key=widths.count)
+        rows = [[] if _COMMENT.match(line) else self._cells(line) for line in lines]
+        names, self.start = self._header(lines, rows, width)
+        self.has_open_quote = any(line.count('"') % 2 for line in lines[: self.start])
+        self.sample = [row for row in rows[self.start :] if any(row)]
+        # R heads no column of row names, and some programs end each row with a delimiter.
+        spare = [""] * (width - len(names))
+        self.names = spare + names if any(row[-1] for row in self.sample) else names + spare
+        self.decimal = decimal or self._decimal_mark(rows)
+
+    def frame(self, as_text: Any = ()) -> Any:
+        """The rows that hold anything, indexed by line number."""
+        pandas, width, head = optional_module("pandas"), len(self.names), self.contents[: 2**22]
+        skipped = len(head) - len(_NEWLINE.split(head, self.start or -1)[-1])
+        has_comments = any(self.contents.find(mark, skipped) >= 0 for mark in "#%`")
+        source: Any = self.path  # pandas reads a plain file on several cores.
+        if has_comments or not self.is_utf8 or self.has_open_quote:
+            body = io.StringIO(self.contents[skipped:], newline=None).read()
+            source = io.StringIO("\n" * self.start + _COMMENT.sub("", body))
+        with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
+            frame = pandas.read_csv(
+                source,
+                sep=self.delimiter or r"\s+",
+                names=range(max([width, *map(len, self.sample)])),
+                skiprows=self.start,
+                dtype=dict.fromkeys(as_text, "category"),
+                decimal=self.decimal,
+                keep_default_na=False,
+                na_values=[""],
+                skipinitialspace=self.contents.find(" ", skipped) >= 0,  # It takes a third longer.
+                skip_blank_lines=False,
+                compression=None,
+            )
+        frame.index += self.start + 1
+        if (spare := frame.iloc[:, width:].notna().any(axis=1)).any():
+            raise ValueError(f"Line {spare.idxmax()} has more than the others' {width} cells.")
+        self._refuse_cut_line(self.start + len(frame))
+        return frame.dropna(how="all") if frame[0].hasnans else frame
+
+    def numbers(self, cells: Any, strictly: bool = True) -> np.ndarray:
+        """A column as floats. pandas has read a plain one already."""
+        if cells.dtype.kind in "iuf":
+            return cells.to_numpy(float)
+        written = cells.astype("string").fillna("").str.normalize("NFKC").str.strip()
+        plain = written.str.replace("−", "-")
+        joined = plain.str.replace(rf"[^-\d{self.decimal}]", "", regex=True)
+        plain = plain.mask(plain.str.fullmatch(_GROUPED[self.decimal]), joined)
+        numbers = optional_module("pandas").to_numeric(plain.str.replace(",", "."), errors="coerce")
+        if strictly and (bad := written[numbers.isna() & ~written.isin(_MISSING)]).size:
+            raise ValueError(f"On line {bad.index[0]}, {bad.iloc[0][:40]!r} is not a number.")
+        return numbers.to_numpy(float, na_value=np.nan)
+
+    def _cells(self, line: str) -> list[str]:
+        if self.delimiter is None:  # A unit in brackets belongs to the name before it.
+            line = re.sub(r" +(?=[(\[])", "", " ".join(line.split()))
+        reader = csv.reader([line], delimiter=self.delimiter or " ", skipinitialspace=True)
+        return [unicodedata.normalize("NFKC", cell).strip() for cell in next(reader, [])]
+
+    def _header(self, lines: list[str], rows: list[list[str]], width: int) -> tuple[list[str], int]:
+        """The names, and the first line below them. Titles and notes may lie above."""
+        numbered = [any(map(_NUMBER.match, row)) for row in rows]
+        first = [*numbered, True].index(True)
+        worded = [n for n, row in enumerate(rows[:100]) if any(row) and not numbered[n]]
+        named = [n for n in worded if len(rows[n]) >= min(width, 2)]
+        named = [n for n in named if not _are_units(rows[n])] or named
+        found = [n for n in named if _names_times(rows[n])] or [n for n in named if n < first]
+        if not found:
+            noted = self._cells(lines[first - 1].lstrip("#% ")) if first else []  # As savetxt does.
+            return noted if len(noted) == width and _names_times(noted) else [], first
+        names, line = rows[found[-1]], found[-1]
+        timed = [n for n, name in enumerate(names) if _names_times([name])] or range(len(names))
+        below = {n: "".join(rows[line + 1][n : n + 1]) for n in timed} if line + 1 in worded else {}
+        if _are_units(list(below.values())):
+            names = [f"{name} {below.get(n, '')}".strip(" -") for n, name in enumerate(names)]
+            line += 1
+        return names, line + 1
+
+    def _decimal_mark(self, rows: list[list[str]]) -> str:
+        cells = [(n, c) for n, row in enumerate(rows, 1) for c in row if n > self.start]
+        commas = [(n, c) for n, c in cells if re.fullmatch(r"[-−]?[\d. ]+,[\d,.eE+-]+", c)]
+        if not all(re.fullmatch(_GROUPED["."], cell) for _, cell in commas):
+            return ","
+        if not commas or any(re.match(r"-?[\d,]+\.\d|[\d-]+,\d+,", cell) for _, cell in cells):
+            return "."
+        if self.delimiter != ";":
+            (line, cell), mend = commas[0], 'Give decimal="," or ".".'
+            raise ValueError(f"On line {line}, {cell!r} has a decimal comma or thousands. {mend}")
+        return ","
+
+    def _refuse_cut_line(self, number: int) -> None:
+        """An unended last line that breaks a pattern of the twenty above it.
+
+        It has fewer cells or decimals than they all have, or only a stump of its last number.
+        """
+        *above, last = map(self._cells, _NEWLINE.split(self.contents[-9999:])[-21:])
+        if len(above) < 20 or not last or not all(above):
+            return
+        *sizes, own = ((len(row), len(re.sub(r".*[.,]", "", row[-1]))) for row in (*above, last))
+        before = [row[-1] for row in above if row[:-1] == last[:-1] and len(row) == len(last)]
+        is_stump = len(before) > 4 and len(last[-1]) < len(before[-1])
+        rising = all(map(str.isdecimal, before)) and before == sorted(before, key=int)
+        is_stump = is_stump and (rising or before[-1].startswith(last[-1]))
+        if len(last) < min(sizes)[0] or own < min(sizes) == max(sizes) or is_stump:
+            raise ValueError(
+                f"Line {number}, the last, seems to be cut short at {last[-1]!r}. Delete "
+                "it, or end it with a newline if it is whole."
+            )
+
+
+def _are_units(cells: list[str]) -> bool:
+    """Such as "[ms]" or "-", in a row below the header. "seconds" and "samples" are names."""
+    words = words_of(" ".join(cells))
+    return any(cells) and all(unit_named_by(word) and len(word) < 5 for word in words)
+
+
+def _names_times(row: list[str]) -> bool:
+    return any(role_of(cell) in ("time", "spikes") and not _are_units([cell]) for cell in row)
 
 
 def _delimiter(body: list[str], lines: list[str], decimal: str | None) -> str | None:
+    """None stands for spaces."""
     for mark in "\t;|":
         if 2 * sum(mark in line for line in body) > len(body):
             return mark
-    unquoted = [re.sub(r'"[^"]*"', "", line) for line in body]
-    # Commas in the rows and none in the header are decimal commas.
-    words = [line for line in lines if names_times(line) and not _COMMENT.match(line)]
-    numbers = all(re.fullmatch(r"[^,.]*(\d,\d[^,.]*)?", line) for line in body)
-    decimal_commas = numbers and (decimal == "," or (words and not any("," in w for w in words)))
-    has_header = any("," in line and not _NUMBER.match(line) for line in lines)
-    is_open = numbers and decimal is None and not decimal_commas and not has_header
-    for line in filter(re.compile(r"\d+,0\d+").fullmatch, body if is_open else ()):
-        raise ValueError(f'{line!r} could be one number or two. Give decimal="," or ".".')
-    if 2 * sum("," in line for line in unquoted) > len(body) and not decimal_commas:
-        return ","
+    if 2 * sum("," in re.sub(r'"[^"]*"', "", line) for line in body) > len(body):
+        headers = [s for s in lines[:100] if _names_times(re.split(r"[,\s]", s)) and s[0] != "#"]
+        may_be_decimals = all(re.fullmatch(r"[^,.]*(\d,\d[^,.]*)?", line) for line in body)
+        if not may_be_decimals or decimal == "." or any("," in line for line in headers):
+            return ","
+        if decimal is None and not headers:
+            for line in filter(re.compile(r"\d+,0\d+").fullmatch, body):
+                raise ValueError(f'{line!r} could be one number or two. Give decimal="," or ".".')
+            return ","
     return None if any(len(line.split()) > 1 for line in body) else "\t"
-
-
-def _uncommented(line: str) -> str:
-    return re.sub(r"^\s*[#%] *", "", line) if _COMMENT.match(line) else line
-
-
-def _numbers_units(row: list[str], below: list[str]) -> bool:
-    """Whether the first row of a wide table is ids: distinct, whole, and unlike the times."""
-    ids = [int(cell) for cell in row if cell.isdecimal()]
-    if not 1 < len(set(ids)) == sum(map(bool, row)):
-        return False
-    return ids == [*range(ids[0], ids[0] + len(ids))] or any("." in line for line in below)
-
-
-def _cells(line: str, delimiter: str | None) -> list[str]:
-    if delimiter is None:  # A unit in brackets belongs to the name before it.
-        line = re.sub(r" +(?=[(\[])", "", " ".join(line.split()))
-    cells = next(csv.reader([line], delimiter=delimiter or " ", skipinitialspace=True), [])
-    return [cell.strip() for cell in cells]
-
-
-def _gives_units(names: list[str], row: list[str]) -> bool:
-    """Whether this row, below the header, only says what its columns are measured in."""
-    cells = [
-        cell.strip("()[]") for name, cell in zip(names, row, strict=False) if names_times(name)
-    ]
-    units = all(cell == "-" or (cell.isalpha() and unit_named_by(cell)) for cell in cells)
-    return bool(cells) and units and len(names) == len(row) and not any(map(_NUMBER.match, row))
-
-
-def _header(rows: list[list[str]], commented: list[bool], width: int) -> int | None:
-    """The line of names. Titles and notes may lie above it, but never a row of spikes."""
-
-    def is_words(row: list[str]) -> bool:
-        filled = [cell for cell in row if cell]
-        wide_enough = len(filled) >= min(width, 2) or (row[:1] == [""] and len(row) == width)
-        return bool(filled) and wide_enough and not any(map(_NUMBER.match, filled))
-
-    def heads_times(line: int, following: int) -> bool:
-        cells = zip(rows[line][::-1], rows[following][::-1], strict=False)
-        timed = any(names_times(name) and _NUMBER.match(cell) for name, cell in cells)
-        return timed or _gives_units(rows[line], rows[following])
-
-    filled = [line for line, row in enumerate(rows) if any(row)]
-    candidates = [
-        (line, following)
-        for line, following in itertools.pairwise(filled[:_MOST_TITLE_LINES])
-        if is_words(rows[line]) and any(map(names_times, rows[line]))
-        if not commented[line] or (len(rows[line]) == width and ":" not in "".join(rows[line]))
-        if not commented[line] or not commented[following]
-    ]
-    if candidates:
-        return next((pair for pair in candidates if heads_times(*pair)), candidates[-1])[0]
-    plain = [line for line in filled if not commented[line]]
-    above = list(itertools.takewhile(lambda n: not any(map(_NUMBER.match, rows[n])), plain))
-    return above[-1] if above and is_words(rows[above[-1]]) else None

@@ -1,151 +1,177 @@
-"""The named arrays of MATLAB and NumPy files. Nothing is unpickled."""
+"""The named arrays of MATLAB and NumPy files. Each is read only when asked for, never unpickled."""
 
+import math
 import warnings
-import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxneuro.data.checks import listed, optional_module
+from jaxneuro.data.readers.names import role_of
 
-MAX_BYTES = 8e9
-type Variables = dict[str, Any]
-GRID = np.full((2, 2), None)
-"""Stands for cells within cells, or in rows and columns, which are named but never read."""
-
-
-def load_array(path: Path) -> np.ndarray:
-    try:
-        return np.asarray(np.lib.format.open_memmap(path, "r"))
-    except (ValueError, EOFError) as error:
-        raise ValueError(
-            f"{path.name} is truncated, is not a .npy file, or holds Python objects, which are "
-            f"never unpickled ({error})."
-        ) from error
+MAX_ENTRIES = 2e9
+type Place = tuple[int, ...]
+type Cells = dict[Place, np.ndarray]
 
 
-def load_variables(path: Path) -> Variables:
-    """Arrays, and lists of them for cell arrays. The fields of structs get dotted names."""
-    suffix = path.suffix.lower()
-    if suffix == ".npy":
-        return {path.stem: load_array(path)}
-    size = path.stat().st_size
-    if suffix == ".npz" and zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-    if size > MAX_BYTES:
-        raise ValueError(f"It is larger than the limit of {MAX_BYTES / 1e9:g} GB.")
-    read = _read_npz if suffix == ".npz" else optional_module("pymatreader").read_mat
-    try:
-        # The reader warns of classes that it cannot rebuild, which hold nothing that we need.
-        with warnings.catch_warnings(action="ignore"):
-            variables = dict(_flattened(read(path)))
-        return variables | dict.fromkeys(_hdf5_grids(path) if suffix == ".mat" else (), GRID)
-    except Exception as error:  # Damage shows as any of a dozen types, by where it falls.
-        raise ValueError(f"It is truncated, damaged or not a {suffix} file: {error}") from error
+class Array(NamedTuple):
+    shape: tuple[int, ...]
+    load: Callable[[], Any]
+    is_text: bool = False
 
 
-def choose(variables: Variables, option: str, name: str | None, *tests: Callable) -> str:
+@dataclass(eq=False)
+class Variable:
+    """An array for each place in the cell and struct arrays above it. A plain one has one."""
+
+    name: str
+    arrays: dict[Place, Array]
+
+    def __post_init__(self) -> None:
+        self.parent, _, self.field = self.name.rpartition(".")
+        self.sizes = [math.prod(array.shape) for array in self.arrays.values()]
+        self.length, first = sum(self.sizes), next(iter(self.arrays.values()))
+        self.size = 0 if first.is_text else max(self.sizes)
+        self.is_vector = len(self.sizes) == 1 and self.length == max(first.shape, default=1)
+        self.outline = (
+            f"{len(self.sizes)} cells" if self.sizes[1:] else "×".join(map(str, first.shape))
+        )
+
+    def read(self) -> Cells:
+        if self.length > MAX_ENTRIES:
+            raise ValueError(f"{self} is above the limit of {MAX_ENTRIES:,.0f} numbers.")
+        # An empty cell may stand where others hold more cells.
+        depth = max(map(len, self.arrays))
+        kept = {p: a for p, a in self.arrays.items() if len(p) == depth or 0 not in a.shape}
+        with _damage():
+            cells = {(*p, *[0] * (depth - len(p))): array.load() for p, array in kept.items()}
+        return {
+            p: cell.toarray() if hasattr(cell, "toarray") else cell for p, cell in cells.items()
+        }
+
+    def vector(self) -> np.ndarray:
+        """All its entries. MATLAB holds even labels as floats, and these become integers."""
+        values = np.concatenate([cell.ravel() for cell in self.read().values()])
+        return (
+            values.astype(int) if values.dtype.kind == "f" and (values % 1 == 0).all() else values
+        )
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.length if self.is_vector else self.outline})"
+
+
+@contextmanager
+def opened_variables(path: Path, name: str | None, *more: Any) -> Iterator[dict[str, Variable]]:
+    """By dotted name. Version 5 loads a struct whole, so it opens only those that may be needed."""
+    from scipy.io import matlab
+
+    found: dict[str, dict[Place, Array]] = {}
+    with ExitStack() as stack:
+        with _damage():
+            if path.suffix.lower() == ".npy":
+                leaves = _leaves(load_array(path), path.stem)
+            elif path.suffix.lower() == ".npz":
+                leaves = _archived(stack.enter_context(np.lib.npyio.NpzFile(path.open("rb"), True)))
+            elif matlab.matfile_version(path, appendmat=False)[0] == 2:
+                leaves = _leaves(stack.enter_context(optional_module("h5py").File(path, "r")), "")
+            else:
+                leaves = _version_5(path, [] if name is None else [name, *more])
+            for key, place, array in leaves:
+                found.setdefault(key, {})[place] = array
+        yield {key: Variable(key, arrays) for key, arrays in found.items()}
+
+
+def choose(variables: dict[str, Variable], option: str, name: Any, *tests: Callable) -> str:
     """The variable that the user named, or the only one to pass the first test that any passes."""
-    if name is not None and name not in variables:
-        raise ValueError(f"{option} is {name!r}, but the variables are {outline(variables)}.")
-    if name is not None:
-        return name
-    passing = ([name for name, value in variables.items() if test(name, value)] for test in tests)
-    found = next(filter(None, passing), [])
+    passing = ([key for key, value in variables.items() if test(value)] for test in tests)
+    found = next(filter(None, passing), []) if name is None else [name] * (name in variables)
     if len(found) != 1:
-        among = {name: variables[name] for name in found} or variables
-        raise ValueError(f"Which variable holds the spikes? Give {option}=, of {outline(among)}.")
+        outline = listed([variables[key] for key in found or variables], 20) or "none"
+        problem = "Which variable holds the spikes?" if name is None else f"There is no {name!r}."
+        raise ValueError(f"{problem} Give {option}=, of {outline}.")
     return found[0]
 
 
-def outline(variables: Variables) -> str:
-    def size(value: Any) -> str:
-        if value is GRID:
-            return "a grid of cells"
-        return f"{len(value)} cells" if isinstance(value, list) else "×".join(map(str, value.shape))
-
-    return (
-        listed([f"{name} ({size(value) or 1})" for name, value in variables.items()], 20) or "none"
-    )
+def places_of(cells: Cells) -> np.ndarray:
+    """Each cell's index, from 0, along the axes that have more than one entry."""
+    places = np.array(list(cells), int).reshape(len(cells), -1)
+    return places[:, np.ptp(places, axis=0) > 0]
 
 
-def holds_counts(value: Any) -> bool:
-    """Whole numbers that are neither a list of times nor a table of times and units."""
-    if isinstance(value, list):
-        return all(holds_counts(cell) for cell in value)
-    if value.dtype.kind not in "biuf" or not value.ndim or (value < 0).any():
-        return False
-    if value.dtype.kind == "f" and (value % 1 > 0).any():
-        return False
-    if value.ndim > 2 or (value.ndim == 2 and min(value.shape) > 2):
-        return padded_trains(value) is None
-    return value.size >= 20 and len(np.unique(value)) <= min(value.size / 10, 30)
+def load_array(path: Path) -> np.ndarray:
+    with _damage(f"{path.name} holds Python objects, which are never unpickled, or"):
+        return np.asarray(np.lib.format.open_memmap(path, "r"))
 
 
-def padded_trains(matrix: np.ndarray) -> list[np.ndarray] | None:
-    """The rows or the columns, if only those rise and then end in NaN or zeros."""
-
-    def trains_of(lines: np.ndarray) -> list[np.ndarray] | None:
-        trains = []
-        for line in lines:
-            trains.append(np.trim_zeros(np.nan_to_num(line.astype(float)), "b"))
-            if (np.diff(trains[-1]) <= 0).any():
-                return None
-        sizes = [len(train) for train in trains]
-        return trains if max(sizes) >= 5 and min(sizes) < lines.shape[1] else None
-
-    if matrix.ndim != 2 or not matrix.size:
-        return None
-    found = [trains for lines in (matrix, matrix.T) if (trains := trains_of(lines))]
-    return found[0] if len(found) == 1 else None
+@contextmanager
+def _damage(subject: str = "It") -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of classes, which hold nothing for us.
+            yield
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # Damage shows as any of a dozen types, by where it falls.
+        raise ValueError(
+            f"{subject} is truncated, damaged or in another format: {error}"
+        ) from error
 
 
-def _hdf5_grids(path: Path) -> list[str]:
-    """Version 7.3's cells and structs in rows and columns, which pymatreader makes one list of."""
-    h5py = optional_module("h5py")
-
-    def within(group: Any, prefix: str) -> Iterator[str]:
-        for name, item in group.items():
-            if isinstance(item, h5py.Group):
-                yield from () if name.startswith("#") else within(item, f"{prefix}{name}.")
-            elif item.dtype == object and item.size > max(item.shape, default=1):
-                yield prefix + name
-
-    if not h5py.is_hdf5(path):
-        return []
-    with h5py.File(path, "r") as file:
-        return list(within(file, ""))
+def _archived(archive: Any) -> Iterator[tuple[str, Place, Array]]:
+    for key in archive:
+        with archive.zip.open(f"{key}.npy") as member:
+            np.lib.format.read_magic(member)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+        yield key, (), Array(shape, partial(archive.get, key), dtype.kind not in "biuf")
 
 
-def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        return dict(archive)
+def _version_5(path: Path, names: list) -> Iterator[tuple[str, Place, Array]]:
+    from scipy.io import loadmat, whosmat
+
+    def load(key: str) -> Any:
+        return loadmat(path, appendmat=False, variable_names=[key], spmatrix=False)[key]
+
+    listing = whosmat(path, appendmat=False)
+    nested = [key for key, _, kind in listing if kind in ("cell", "struct")]
+    if names or any(role_of(key) == "spikes" for key in nested):
+        wanted = {str(name).partition(".")[0] for name in names}
+        roles = ("unit",) if names else ("unit", "spikes")
+        nested = [key for key in nested if key in wanted or role_of(key) in roles]
+    for key, shape, kind in listing:
+        if key in nested:
+            yield from _leaves(load(key), key)
+        elif not key.startswith("__"):
+            yield key, (), Array(shape, partial(load, key), kind in ("char", "cell", "struct"))
 
 
-def _flattened(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in fields.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
-        elif name.startswith("__"):
-            continue
-        elif isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):
-            cells = [_numeric(cell) for cell in value]
-            if cells and all(cell is not None for cell in cells):
-                yield prefix + name, cells
-            elif cells and all(isinstance(cell, str) for cell in value):
-                yield prefix + name, np.array(value)
-            elif any(isinstance(cell, list) for cell in value):
-                yield prefix + name, GRID
-        elif (array := _numeric(value)) is not None:
-            yield prefix + name, array
+def _leaves(value: Any, name: str, place: Place = ()) -> Iterator[tuple[str, Place, Array]]:
+    """Of SciPy's arrays or, for version 7.3, of h5py's, whose axes are reversed."""
+    from scipy.sparse import csc_array
 
+    attrs, in_hdf5 = getattr(value, "attrs", {}), hasattr(value, "attrs")
 
-def _numeric(value: Any) -> np.ndarray | None:
-    value = (
-        value.toarray() if hasattr(value, "toarray") else np.empty(0) if value is None else value
-    )
-    array = np.asarray(value) if isinstance(value, np.ndarray | np.generic | int | float) else None
-    return array if array is not None and array.dtype.kind in "biuf" else None
+    def load() -> Any:
+        return value[()].T if in_hdf5 else value
+
+    if "MATLAB_sparse" in attrs:
+        shape = int(attrs["MATLAB_sparse"]), len(value["jc"]) - 1
+        parts = [value.get(key, np.zeros(0, int)) for key in ("data", "ir", "jc")]
+        yield name, place, Array(shape, lambda: csc_array(tuple(p[()] for p in parts), shape))
+    elif "MATLAB_empty" in attrs or value is None:
+        yield name, place, Array((0,), partial(np.empty, 0))
+    elif not hasattr(value, "dtype") or (value.dtype.names and not in_hdf5):
+        for field in [key for key in value if key[0] != "#"] if in_hdf5 else value.dtype.names:
+            yield from _leaves(value[field], f"{name}.{field}".lstrip("."), place)
+    elif value.dtype == object:
+        cells = np.asarray(load())
+        for index, cell in np.ndenumerate(cells.ravel() if cells.size in cells.shape else cells):
+            yield from _leaves(value.file[cell] if in_hdf5 else cell, name, place + index)
+    elif attrs.get("MATLAB_class") == b"char":
+        yield name, place, Array((1,), lambda: np.array(["".join(map(chr, load().flat))]), True)
+    else:
+        shape = value.shape[::-1] if in_hdf5 else value.shape
+        yield name, place, Array(shape, load, value.dtype.kind not in "biuf")

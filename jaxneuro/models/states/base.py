@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from jaxneuro.data.checks import MAX_SIDE, check_at_least, check_size
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.checks import check_broadcasts, check_fitted_size
-from jaxneuro.models.gamma_poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE
+from jaxneuro.models.gamma_poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE, as_duration
 from jaxneuro.models.protocol import Model, Params, State, checked, sample_counts
 from jaxneuro.models.states.emissions import Baseline, baseline_of, spikes_and_seconds_by_state
 from jaxneuro.models.states.ordering import canonical_order
@@ -51,7 +51,7 @@ class StateModel(Model):
         converter=as_float, default=DEFAULT_CONCENTRATION, kw_only=True
     )
     rate: Float[Array, "*#state_neuron"] = eqx.field(
-        converter=as_float, default=DEFAULT_RATE, kw_only=True
+        converter=as_duration, default=DEFAULT_RATE, kw_only=True
     )
 
     takes_inputs: ClassVar[bool] = False
