@@ -74,11 +74,12 @@ def measure_data():
     import pandas as pd
 
     rng = np.random.default_rng(0)
-    times, units = np.sort(rng.integers(0, 108e6, 5_000_000)), rng.integers(0, 300, 5_000_000)
+    times, units = np.sort(rng.integers(0, 108e6, 10**7)), rng.integers(0, 300, 10**7)
     with tempfile.TemporaryDirectory() as folder:
         pd.DataFrame({"unit": units, "time": times / 3e4}).to_csv(f"{folder}/a.csv", index=False)
-        timed("pandas.read_csv of 5 million spikes", lambda: pd.read_csv(f"{folder}/a.csv"))
-        spikes = timed("jn.read_spikes of that file", lambda: jn.read_spikes(f"{folder}/a.csv"))
+        for _ in range(2):
+            timed("pandas.read_csv of 10 million spikes", lambda: pd.read_csv(f"{folder}/a.csv"))
+            spikes = timed("jn.read_spikes of that file", lambda: jn.read_spikes(f"{folder}/a.csv"))
     timed("Their summary", spikes.summary)
     data = timed("Binning them: an hour of 300 units at 20 ms", lambda: spikes.bin(0.02))
     timed("Splitting that", lambda: jn.split(data, test_fraction=0.2))
