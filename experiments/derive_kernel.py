@@ -1,4 +1,4 @@
-"""Derive the constants of `jaxneuro.numerics.gaussian_process.kernel`.
+"""Derive the constants of `jaxneuro.latents.gaussian_process.kernel`.
 
 The poles come from the balanced truncation of exp(−t²/2) over t ≥ 0. Least squares then fits a
 form that is a valid covariance whatever its parameters.

@@ -3,19 +3,11 @@
 import importlib
 from typing import Any
 
-from jaxneuro.data import datasets
+from jaxneuro import datasets
 from jaxneuro.data.arrays import trials
-from jaxneuro.data.bases import Basis, BSpline, Cyclic, RaisedCosine
-from jaxneuro.data.curves import Curve
-from jaxneuro.data.design import Design, design
 from jaxneuro.data.operations import concatenate
-from jaxneuro.data.readers.files import read_counts, read_spikes
 from jaxneuro.data.resampling import resample
-from jaxneuro.data.spikes import Spikes
-from jaxneuro.data.terms import Covariate, Events, Filter, Tuning
-from jaxneuro.data.trains import spikes
 from jaxneuro.data.trials import Trials
-from jaxneuro.data.triggered import spike_triggered_average
 from jaxneuro.evaluation.comparison import Comparison, compare
 from jaxneuro.evaluation.cross_validation import CrossValidation, cross_validate
 from jaxneuro.evaluation.decoding import Decoding, decode
@@ -24,11 +16,18 @@ from jaxneuro.evaluation.goodness import TimeRescaling, deviance_explained, time
 from jaxneuro.evaluation.held_out import co_smoothing
 from jaxneuro.evaluation.scores import bits_per_spike
 from jaxneuro.evaluation.splits import folds, split
+from jaxneuro.features.bases import Basis, BSpline, Cyclic, RaisedCosine
+from jaxneuro.features.curves import Curve
+from jaxneuro.features.design import Design, design
+from jaxneuro.features.terms import Covariate, Events, Filter, Tuning
+from jaxneuro.features.triggered import spike_triggered_average
 from jaxneuro.fitting.driver import fit
 from jaxneuro.fitting.populations import Population, fit_population
 from jaxneuro.fitting.restarts import best, fit_restarts
-from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
 from jaxneuro.fitting.sharding import shard
+from jaxneuro.io.readers.files import read_counts, read_spikes
+from jaxneuro.io.readers.trains import spikes
+from jaxneuro.io.storage.files import load, save, saved_design, saved_unit_ids
 from jaxneuro.models.ensemble import Ensemble
 from jaxneuro.models.gamma_poisson import GammaPoisson, GammaPoissonParams
 from jaxneuro.models.glm.model import GLM
@@ -45,7 +44,8 @@ from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.models.protocol import Info, Model, Params, State
 from jaxneuro.models.states.hmm import HMMParams, PoissonHMM
 from jaxneuro.models.states.mixture import MixtureParams, PoissonMixture
-from jaxneuro.storage.files import load, save, saved_design, saved_unit_ids
+from jaxneuro.solvers.result import ConvergenceWarning, Fit, FitError, Status
+from jaxneuro.spike_times.spikes import Spikes
 
 __all__ = [
     "GLM",

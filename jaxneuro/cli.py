@@ -13,9 +13,9 @@ import numpy as np
 
 import jaxneuro as jn
 from jaxneuro.data.checks import checked_bin_width, listed
-from jaxneuro.data.quality import MAX_UNITS
-from jaxneuro.data.readers.files import read_either
 from jaxneuro.evaluation.candidates import CANDIDATES, choose_candidates
+from jaxneuro.io.readers.files import read_either
+from jaxneuro.spike_times.quality import MAX_UNITS
 
 FAILED, BAD_ARGUMENT, INTERRUPTED = 1, 2, 130
 DEFAULT_BIN_WIDTH = 0.02

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxneuro as jn
-from jaxneuro.data.datasets.recordings import Source
+from jaxneuro.datasets.recordings import Source
 
 
 @pytest.mark.parametrize("name", ["up_down", "lnp", "rotating_latents", "lorenz"])

@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
 import jaxneuro as jn
 from jaxneuro.models.distributions import distributions
-from jaxneuro.numerics.regression import design
+from jaxneuro.regression import design
 
 SHAPE = NUM_TRIALS, NUM_BINS, NUM_NEURONS = 30, 70, 4
 BIN_WIDTH = 0.02

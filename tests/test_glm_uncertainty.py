@@ -10,7 +10,7 @@ import scipy.stats
 import statsmodels.api as sm
 
 import jaxneuro as jn
-from jaxneuro.numerics.regression import design as chunking
+from jaxneuro.regression import design as chunking
 
 TRIALS, BINS = 12, 50
 

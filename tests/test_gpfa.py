@@ -9,9 +9,9 @@ from cases import BIN_WIDTH, assert_close, kernel_matrix
 from scipy import linalg, stats
 
 import jaxneuro as jn
+from jaxneuro.latents.gaussian_process import filtering
+from jaxneuro.latents.gaussian_process.kernel import state_change
 from jaxneuro.models.gpfa.observations import transformed
-from jaxneuro.numerics.gaussian_process import filtering
-from jaxneuro.numerics.gaussian_process.kernel import state_change
 
 MODEL = jn.GPFA(3)
 _rng = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 
 import jaxneuro as jn
-from jaxneuro.models.states.ordering import canonical_order
+from jaxneuro.latents.states.ordering import canonical_order
 
 MODEL = jn.PoissonHMM(3)
 RATES = np.array([[0.5, 2.0], [3.0, 1.0], [4.0, 6.0]])

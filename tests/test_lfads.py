@@ -15,7 +15,7 @@ from jaxneuro.fitting import interactive
 from jaxneuro.models.lfads import windows
 from jaxneuro.models.lfads.losses import Corruption, training_terms
 from jaxneuro.models.lfads.network import Gaussian
-from jaxneuro.numerics.recurrence import recur
+from jaxneuro.models.lfads.recurrence import recur
 
 pytestmark = pytest.mark.xdist_group("lfads")
 

@@ -6,11 +6,11 @@ import pytest
 from cases import assert_close
 from scipy import linalg
 
+from jaxneuro.latents.linear_dynamics.blocks import Cut
+from jaxneuro.latents.linear_dynamics.smoother import Chain, smooth
+from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
+from jaxneuro.numerics import stacks
 from jaxneuro.numerics.linear import inverse_factor
-from jaxneuro.numerics.state_space import stacks
-from jaxneuro.numerics.state_space.blocks import Cut
-from jaxneuro.numerics.state_space.smoother import Chain, smooth
-from jaxneuro.numerics.state_space.stationary import stationary_covariance
 
 
 def dense(dynamics, initial_root, drive, precisions, shifts):

@@ -1,1 +1,1 @@
-"""Spike times, binned trials and file readers."""
+"""`Trials`, and what builds, checks and cuts them."""

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxneuro.data.bases import RaisedCosine
 from jaxneuro.data.trials import Trials
 from jaxneuro.evaluation.cross_validation import fit_best, was_interrupted
 from jaxneuro.evaluation.held_out import held_out_score, hold_out
 from jaxneuro.evaluation.splits import split
+from jaxneuro.features.bases import RaisedCosine
 from jaxneuro.models.gamma_poisson import GammaPoisson
 from jaxneuro.models.glm.model import GLM
 from jaxneuro.models.glm.placement import as_priors

@@ -26,10 +26,10 @@ from jaxneuro.evaluation.held_out import held_out_score, hold_out
 from jaxneuro.evaluation.scores import check_scorable
 from jaxneuro.evaluation.splits import split
 from jaxneuro.fitting.driver import as_key
-from jaxneuro.fitting.result import Fit, Status
+from jaxneuro.io.storage.files import writer
+from jaxneuro.io.storage.replacing import Writer, replace_files
 from jaxneuro.models.protocol import Model
-from jaxneuro.storage.files import writer
-from jaxneuro.storage.replacing import Writer, replace_files
+from jaxneuro.solvers.result import Fit, Status
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

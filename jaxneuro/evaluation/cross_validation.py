@@ -17,9 +17,9 @@ from jaxneuro.evaluation.scores import check_scorable
 from jaxneuro.evaluation.splits import folds
 from jaxneuro.fitting.driver import as_key, fit
 from jaxneuro.fitting.restarts import best, fit_restarts
-from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
 from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.tracing import is_traced
+from jaxneuro.solvers.result import ConvergenceWarning, Fit, FitError, Status
 
 
 class CrossValidation(NamedTuple):

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxneuro.data.design import Design, design
 from jaxneuro.data.trials import Trials
 from jaxneuro.evaluation.partitions import into_two
+from jaxneuro.features.design import Design, design
 
 
 def split_design(

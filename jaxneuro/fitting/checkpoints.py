@@ -14,12 +14,12 @@ from jaxtyping import PRNGKeyArray
 from jaxneuro.fitting.interactive import Run
 from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Problem
-from jaxneuro.fitting.result import Fit, Status
 from jaxneuro.fitting.sharding import of_each_process, spans_processes
+from jaxneuro.io.storage import files
+from jaxneuro.io.storage.replacing import replace_files
+from jaxneuro.io.storage.trees import describe, rebuild
 from jaxneuro.numerics.tracing import to_host
-from jaxneuro.storage import files
-from jaxneuro.storage.replacing import replace_files
-from jaxneuro.storage.trees import describe, rebuild
+from jaxneuro.solvers.result import Fit, Status
 
 _SECONDS_PER_CHECKPOINT = 30.0
 

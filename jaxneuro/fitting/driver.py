@@ -17,10 +17,10 @@ from jaxneuro.fitting.gradients import differentiable_fit
 from jaxneuro.fitting.interactive import run_interactively
 from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Problem
-from jaxneuro.fitting.result import ConvergenceWarning, Fit, FitError, Status
 from jaxneuro.models.protocol import Model, as_seen_by
 from jaxneuro.numerics.programs import Programs
 from jaxneuro.numerics.tracing import as_float, float_dtype, is_transformed, to_host
+from jaxneuro.solvers.result import ConvergenceWarning, Fit, FitError, Status
 
 # Implicit gradients are only as accurate as the fit, and float64 is what users check them in.
 _FLOAT64_TOL_FACTOR = 1e-7

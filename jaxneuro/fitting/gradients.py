@@ -16,11 +16,11 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from jaxneuro.data.trials import Trials
 from jaxneuro.fitting import loop
 from jaxneuro.fitting.loop import Problem
-from jaxneuro.fitting.result import Fit
 from jaxneuro.models.protocol import Model, State
 from jaxneuro.numerics import krylov
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import full_precision
+from jaxneuro.solvers.result import Fit
 
 
 @compiled

@@ -10,10 +10,10 @@ from jaxtyping import PRNGKeyArray
 from jaxneuro.fitting import loop
 from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Constants, Search
-from jaxneuro.fitting.result import Fit, Status
 from jaxneuro.fitting.sharding import of_each_process
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import as_float, to_device
+from jaxneuro.solvers.result import Fit, Status
 
 # Each chunk allocates its working memory afresh, so a long fit takes longer ones.
 _SECONDS_PER_CHUNK = (0.5, 2.0)

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.fitting.acceleration import Momentum, extrapolate, start_momentum
-from jaxneuro.fitting.result import Fit, Status
-from jaxneuro.fitting.stopping import Monitor, observe, start_monitor
 from jaxneuro.models.protocol import Model, State
 from jaxneuro.numerics.tracing import in_any_lane, select
+from jaxneuro.solvers.em import Momentum, extrapolate, start_momentum
+from jaxneuro.solvers.result import Fit, Status
+from jaxneuro.solvers.stopping import Monitor, observe, start_monitor
 
 
 class Problem(eqx.Module):

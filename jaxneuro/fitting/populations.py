@@ -23,12 +23,12 @@ from jaxneuro.fitting.interactive import Run
 from jaxneuro.fitting.lanes import Lanes, layout_of, with_settings
 from jaxneuro.fitting.loop import Constants, Search
 from jaxneuro.fitting.restarts import merits
-from jaxneuro.fitting.result import ConvergenceWarning, Fit, Status
 from jaxneuro.fitting.sharding import Devices, choosing_devices
 from jaxneuro.models.ensemble import Ensemble
 from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import as_float, is_transformed
+from jaxneuro.solvers.result import ConvergenceWarning, Fit, Status
 
 _LARGEST_CHANGE = 1.5
 

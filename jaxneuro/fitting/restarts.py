@@ -15,11 +15,11 @@ from jaxneuro.fitting.driver import as_key, pose
 from jaxneuro.fitting.gradients import differentiable_fit
 from jaxneuro.fitting.interactive import run_interactively
 from jaxneuro.fitting.lanes import Lanes, layout_of
-from jaxneuro.fitting.result import ConvergenceWarning, Fit, Status
 from jaxneuro.fitting.sharding import Devices, choosing_devices
 from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import is_transformed
+from jaxneuro.solvers.result import ConvergenceWarning, Fit, Status
 
 
 @choosing_devices

@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxneuro.data.curves import Curve
+from jaxneuro.features.curves import Curve
 from jaxneuro.fitting.restarts import merits
-from jaxneuro.fitting.result import Fit
 from jaxneuro.plot import style
 from jaxneuro.plot.style import BLUE, INK, LITERAL, ORANGE, RULE
+from jaxneuro.solvers.result import Fit
 
 if TYPE_CHECKING:
     from jaxneuro.evaluation.comparison import Comparison

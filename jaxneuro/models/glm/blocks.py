@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.numerics.regression.uncertainty import Blocks
+from jaxneuro.regression.uncertainty import Blocks
 
 _ENOUGH_TRIALS = 10  # Of equal length. With this many, no trial is cut.
 _MOST_PARTS = 50  # More would hardly sharpen a t test, and would be shorter.

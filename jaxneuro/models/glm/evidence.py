@@ -14,10 +14,10 @@ from jaxneuro.models.glm.params import GLMParams
 from jaxneuro.models.glm.placement import PlacedPriors
 from jaxneuro.models.glm.priors import Ridge, Smooth
 from jaxneuro.models.glm.structure import GLMStructure
-from jaxneuro.numerics.regression.design import Chunk
-from jaxneuro.numerics.regression.identification import curvature_in, frame_of
-from jaxneuro.numerics.regression.objective import Regression
-from jaxneuro.numerics.regression.uncertainty import Laplace
+from jaxneuro.regression.design import Chunk
+from jaxneuro.regression.identification import curvature_in, frame_of
+from jaxneuro.regression.objective import Regression
+from jaxneuro.regression.uncertainty import Laplace
 
 
 def log_evidences(model: GLMStructure, params: GLMParams, data: Trials) -> Float[Array, " neuron"]:

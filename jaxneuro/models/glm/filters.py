@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxneuro.data.bases import Basis
-from jaxneuro.data.curves import Curve, curve_of, params_of
+from jaxneuro.features.bases import Basis
+from jaxneuro.features.curves import Curve, curve_of, params_of
 from jaxneuro.models.glm.params import GLMParams
 from jaxneuro.models.glm.posterior import GLMPosterior
 from jaxneuro.models.glm.structure import GLMStructure, spike_lags

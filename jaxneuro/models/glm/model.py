@@ -15,8 +15,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import listed
-from jaxneuro.data.curves import Curve
 from jaxneuro.data.trials import Trials
+from jaxneuro.features.curves import Curve
 from jaxneuro.models.glm.evidence import log_evidences
 from jaxneuro.models.glm.filters import spike_filter
 from jaxneuro.models.glm.params import GLMParams, params_from
@@ -26,10 +26,10 @@ from jaxneuro.models.glm.priors import WeakRidge
 from jaxneuro.models.glm.simulation import refuse_runaway, simulate
 from jaxneuro.models.glm.structure import GLMStructure
 from jaxneuro.models.protocol import Info, State, as_seen_by, checked
-from jaxneuro.numerics.regression import solver
-from jaxneuro.numerics.regression.geometry import Geometry, geometry_of
-from jaxneuro.numerics.regression.objective import Coefficients, Regression
-from jaxneuro.numerics.regression.runaway import runaway_weights
+from jaxneuro.regression import solver
+from jaxneuro.regression.geometry import Geometry, geometry_of
+from jaxneuro.regression.objective import Coefficients, Regression
+from jaxneuro.regression.runaway import runaway_weights
 
 
 class _Cache(NamedTuple):

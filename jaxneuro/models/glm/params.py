@@ -6,8 +6,8 @@ from jaxtyping import Array, Float
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.protocol import InputParams
-from jaxneuro.numerics.regression.objective import Coefficients, Regression
 from jaxneuro.numerics.tracing import as_float, as_float_or_none
+from jaxneuro.regression.objective import Coefficients, Regression
 
 
 class GLMParams(InputParams):

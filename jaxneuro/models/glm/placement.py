@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxneuro.models.glm.priors import Distribution, GroupLasso, Lasso, Prior, WeakRidge
-from jaxneuro.numerics.regression.objective import SmoothPrior
-from jaxneuro.numerics.regression.sparsity import Sparsity
+from jaxneuro.regression.objective import SmoothPrior
+from jaxneuro.regression.sparsity import Sparsity
 
 type Priors = dict[str, list[Prior | WeakRidge]]
 

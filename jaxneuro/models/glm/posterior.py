@@ -19,10 +19,10 @@ from jaxneuro.models.glm.placement import Group
 from jaxneuro.models.glm.structure import GLMStructure
 from jaxneuro.numerics.densities import safe_sqrt
 from jaxneuro.numerics.programs import compiled
-from jaxneuro.numerics.regression import significance
-from jaxneuro.numerics.regression.families import Family
-from jaxneuro.numerics.regression.uncertainty import Spread, spreads
 from jaxneuro.numerics.tracing import full_precision, is_traced
+from jaxneuro.regression import significance
+from jaxneuro.regression.families import Family
+from jaxneuro.regression.uncertainty import Spread, spreads
 
 ERRORS = ("robust", "plain", "hc0", "cluster")
 _LEAST_SPIKES_EACH = 5

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.glm.params import GLMParams
-from jaxneuro.numerics.regression.objective import Regression
 from jaxneuro.numerics.tracing import is_traced
+from jaxneuro.regression.objective import Regression
 
 # Feedback has run away when it multiplies the intensity this much, to this many spikes in a bin.
 _RUNAWAY_GAIN = 1e3

@@ -9,21 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxneuro.data.bases import Basis
 from jaxneuro.data.checks import MAX_SIDE, check_size, positions_of, refuse_entries
-from jaxneuro.data.terms import ON_GRID, lags_within
 from jaxneuro.data.trials import Trials
+from jaxneuro.features.bases import Basis
+from jaxneuro.features.terms import ON_GRID, lags_within
 from jaxneuro.models.glm.params import GLMParams
 from jaxneuro.models.glm.placement import Group, Priors, as_priors, place, with_rows
 from jaxneuro.models.glm.priors import WeakRidge
 from jaxneuro.models.glm.sizes import bounds_of_inputs, sizes_of_filters, sizes_of_inputs
 from jaxneuro.models.protocol import Model
-from jaxneuro.numerics.regression.design import ChunkedDesign
-from jaxneuro.numerics.regression.families import FAMILIES, LINKS, Family
-from jaxneuro.numerics.regression.history import History
-from jaxneuro.numerics.regression.objective import Regression, mean_counts
-from jaxneuro.numerics.regression.suppression import Refractory
 from jaxneuro.numerics.tracing import as_float, is_traced, to_host
+from jaxneuro.regression.design import ChunkedDesign
+from jaxneuro.regression.families import FAMILIES, LINKS, Family
+from jaxneuro.regression.history import History
+from jaxneuro.regression.objective import Regression, mean_counts
+from jaxneuro.regression.suppression import Refractory
 
 type Filters = Basis | Float[Array, "lag function"] | None
 

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxneuro.latents.gaussian_process.inference import Evidence, log_normalizer, posterior_moments
 from jaxneuro.models.gpfa.observations import Observations
 from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.models.gpfa.spectrum import spectrum_of
 from jaxneuro.models.gpfa.start import Training
-from jaxneuro.numerics.gaussian_process.inference import Evidence, log_normalizer, posterior_moments
 from jaxneuro.numerics.linear import sum_of_outer_products
 
 _SHORTEST_STEP = 1e-3

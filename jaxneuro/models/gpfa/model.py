@@ -16,6 +16,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import check_at_least, check_size
 from jaxneuro.data.trials import Trials
+from jaxneuro.latents.gaussian_process.filtering import log_prior, sample_latents
+from jaxneuro.latents.gaussian_process.inference import marginal_covariances, posterior_moments
 from jaxneuro.models.checks import check_broadcasts, check_fewer_latents, check_fitted_size
 from jaxneuro.models.gpfa import search
 from jaxneuro.models.gpfa.em import em_step
@@ -25,8 +27,6 @@ from jaxneuro.models.gpfa.readout import expected_values, with_readout
 from jaxneuro.models.gpfa.start import Training, starting_params, training_of
 from jaxneuro.models.protocol import Info, Model, State, checked
 from jaxneuro.numerics.densities import safe_divide, safe_log
-from jaxneuro.numerics.gaussian_process.filtering import log_prior, sample_latents
-from jaxneuro.numerics.gaussian_process.inference import marginal_covariances, posterior_moments
 from jaxneuro.numerics.linear import column_signs
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.sampling import draw

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxneuro.data.trials import Trials
+from jaxneuro.latents.gaussian_process.inference import Evidence, log_normalizer
 from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.numerics.densities import safe_divide, safe_log
-from jaxneuro.numerics.gaussian_process.inference import Evidence, log_normalizer
 
 _LEAST_CORRECTED = 0.25  # Below this exposure, a corrected spike would be an outlier.
 

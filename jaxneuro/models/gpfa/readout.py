@@ -17,12 +17,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxneuro.data.trials import Trials
+from jaxneuro.latents.gaussian_process.inference import Evidence, Latents, posterior_moments
 from jaxneuro.models.gpfa.observations import Observations
 from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.models.gpfa.spectrum import spectrum_of
-from jaxneuro.numerics.gaussian_process.inference import Evidence, Latents, posterior_moments
-from jaxneuro.numerics.regression.families import Family
-from jaxneuro.numerics.regression.optimum import ridge_poisson_regression
+from jaxneuro.regression.families import Family
+from jaxneuro.regression.optimum import ridge_poisson_regression
 
 _NUM_FOLDS = 4
 

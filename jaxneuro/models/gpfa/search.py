@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.models.gpfa.spectrum import spectrum_of
 from jaxneuro.models.gpfa.start import Training
-from jaxneuro.numerics import lbfgs
+from jaxneuro.solvers import lbfgs
 
 _MEMORY = 8
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxneuro.numerics.gaussian_process.kernel import WHITE
+from jaxneuro.latents.gaussian_process.kernel import WHITE
 
 type Square = Float[Array, "latent latent"]
 

@@ -7,9 +7,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.lfads.params import LFADSParams
+from jaxneuro.models.lfads.recurrence import dot
 from jaxneuro.models.lfads.windows import Batch, merged, overlapping_starts, windows_of
 from jaxneuro.numerics.densities import safe_sqrt
-from jaxneuro.numerics.recurrence import dot
 
 _BINS_AT_ONCE = 2**14
 

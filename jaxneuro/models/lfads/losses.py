@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.models.lfads.params import LFADSParams
+from jaxneuro.models.lfads.recurrence import dot
 from jaxneuro.models.lfads.windows import Batch
 from jaxneuro.numerics.densities import poisson_log_pmf
-from jaxneuro.numerics.recurrence import dot
 from jaxneuro.numerics.sampling import draw
 
 _LEVELS = 256

@@ -22,10 +22,10 @@ from jaxneuro.models.lfads.inference import LFADSPosterior, posterior_of
 from jaxneuro.models.lfads.losses import held_out_log_likelihood
 from jaxneuro.models.lfads.network import Sizes, new_network
 from jaxneuro.models.lfads.params import LFADSLatents, LFADSParams, scales_of
+from jaxneuro.models.lfads.recurrence import dot
 from jaxneuro.models.lfads.windows import Batch, tiling_of, windows_of
 from jaxneuro.models.protocol import Info, Model, State, as_seen_by, checked, sample_counts
 from jaxneuro.numerics.densities import poisson_log_pmf
-from jaxneuro.numerics.recurrence import dot
 from jaxneuro.numerics.sampling import draw
 from jaxneuro.numerics.tracing import as_float, is_traced, select
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxneuro.numerics.recurrence import Times, dot, recur, stored
+from jaxneuro.models.lfads.recurrence import Times, dot, recur, stored
 
 INITIAL_VARIANCE = 0.1
 _LEAST_VARIANCE = 1e-4

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxneuro.latents.linear_dynamics.smoother import Chain, smooth
 from jaxneuro.models.plds.bound import Whitened
 from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.models.plds.sites import Observations, Pass, Sites, converged, starting_sites
+from jaxneuro.numerics import stacks
 from jaxneuro.numerics.densities import positive, safe_sqrt
 from jaxneuro.numerics.linear import symmetric
 from jaxneuro.numerics.sampling import draw
-from jaxneuro.numerics.state_space import stacks
-from jaxneuro.numerics.state_space.smoother import Chain, smooth
 
 
 class PLDSPosterior(eqx.Module):

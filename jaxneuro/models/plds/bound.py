@@ -10,12 +10,12 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
 from jaxneuro.data.inputs import Origin
+from jaxneuro.latents.linear_dynamics.smoother import Chain, Moments, smooth
 from jaxneuro.models.plds.params import PLDSParams, Square
 from jaxneuro.models.plds.prior import Prior
 from jaxneuro.models.plds.sites import Emissions, Observations, Pass, Smoother
+from jaxneuro.numerics import stacks
 from jaxneuro.numerics.linear import symmetric
-from jaxneuro.numerics.state_space import stacks
-from jaxneuro.numerics.state_space.smoother import Chain, Moments, smooth
 
 
 class Whitened(NamedTuple):

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from jaxneuro.models.plds.bound import Change, Evaluation, Training
 from jaxneuro.models.plds.information import readout_scoring, restricted
 from jaxneuro.models.plds.params import PLDSParams
-from jaxneuro.numerics.state_space import stacks
+from jaxneuro.numerics import stacks
 
 _SHORTEST_STEP = 1e-6
 

@@ -11,13 +11,13 @@ import numpy as np
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Complex, Float
 
+from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
 from jaxneuro.models.gamma_poisson import DEFAULT_RATE
 from jaxneuro.models.plds.bound import Change, Evaluation, Training
 from jaxneuro.models.plds.params import Square
+from jaxneuro.numerics import stacks
 from jaxneuro.numerics.densities import positive
 from jaxneuro.numerics.linear import inverse_factor, symmetric
-from jaxneuro.numerics.state_space import stacks
-from jaxneuro.numerics.state_space.stationary import stationary_covariance
 
 # Crowded towards zero, where slow latents have their power.
 _EDGES = np.pi * np.linspace(0, 1, 25) ** 3

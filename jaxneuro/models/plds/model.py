@@ -18,6 +18,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import check_at_least, check_size
 from jaxneuro.data.trials import Trials
+from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
 from jaxneuro.models.checks import check_fewer_latents, check_fitted_size, warn_of_unused_inputs
 from jaxneuro.models.plds import beliefs, search
 from jaxneuro.models.plds.beliefs import PLDSPosterior
@@ -33,7 +34,6 @@ from jaxneuro.models.protocol import Info, Model, State, as_seen_by, checked, sa
 from jaxneuro.numerics.densities import poisson_log_pmf
 from jaxneuro.numerics.moments import weighted_mean
 from jaxneuro.numerics.sampling import draw
-from jaxneuro.numerics.state_space.stationary import stationary_covariance
 from jaxneuro.numerics.tracing import array_module, as_float
 
 _AT_REST = {"offset", "initial_mean"}  # Their meaning depends on `input_mean`.

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float
 
 from jaxneuro.data.inputs import Origin
+from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
 from jaxneuro.models.protocol import InputParams
 from jaxneuro.numerics.eigenvalues import eigenvalues
 from jaxneuro.numerics.linear import column_signs, symmetric
 from jaxneuro.numerics.programs import compiled
-from jaxneuro.numerics.state_space.stationary import stationary_covariance
 from jaxneuro.numerics.tracing import as_float
 
 type Square = Float[Array, "latent latent"]

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
 from jaxneuro.models.gamma_poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE
 from jaxneuro.models.plds.params import PLDSParams
-from jaxneuro.numerics.state_space.stationary import stationary_covariance
 
 
 class Prior(NamedTuple):

@@ -15,8 +15,8 @@ from jaxneuro.models.plds.information import fisher_scoring
 from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.models.plds.sites import settle
 from jaxneuro.models.protocol import Info, State
-from jaxneuro.numerics import lbfgs
 from jaxneuro.numerics.tracing import select
+from jaxneuro.solvers import lbfgs
 
 _MEMORY = 30
 _SITE_SHARE = 0.2  # Of the gain ahead, the sites may fall this far short.

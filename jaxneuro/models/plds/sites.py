@@ -19,10 +19,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.numerics import krylov
+from jaxneuro.latents.linear_dynamics.smoother import Moments
+from jaxneuro.numerics import krylov, stacks
 from jaxneuro.numerics.densities import poisson_log_pmf, positive
-from jaxneuro.numerics.state_space import stacks
-from jaxneuro.numerics.state_space.smoother import Moments
 from jaxneuro.numerics.tracing import full_precision
 
 type Entries = Float[Array, "neuron time trial"]

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
 from jaxneuro.models.gamma_poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE
 from jaxneuro.models.plds.bound import Training
 from jaxneuro.models.plds.params import PLDSParams, Square
 from jaxneuro.models.plds.sites import Entries, Observations
+from jaxneuro.numerics import stacks
 from jaxneuro.numerics.densities import positive
 from jaxneuro.numerics.linear import symmetric
 from jaxneuro.numerics.moments import dominant_timescales, repeats_earlier
 from jaxneuro.numerics.sampling import draw
-from jaxneuro.numerics.state_space import stacks
-from jaxneuro.numerics.state_space.stationary import stationary_covariance
 
 _LAGS = 4
 _JITTER = 0.3

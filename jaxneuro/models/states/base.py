@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxneuro.data.checks import MAX_SIDE, check_at_least, check_size
 from jaxneuro.data.trials import Trials
+from jaxneuro.latents.states.ordering import canonical_order
 from jaxneuro.models.checks import check_broadcasts, check_fitted_size
 from jaxneuro.models.gamma_poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE, as_duration
 from jaxneuro.models.protocol import Model, Params, State, checked, sample_counts
 from jaxneuro.models.states.emissions import Baseline, baseline_of, spikes_and_seconds_by_state
-from jaxneuro.models.states.ordering import canonical_order
 from jaxneuro.numerics.densities import (
     gamma_log_density,
     poisson_log_pmf,

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxneuro.data.checks import check_at_least, check_size
 from jaxneuro.data.labels import Table
 from jaxneuro.data.trials import Trials
+from jaxneuro.latents.states import markov
 from jaxneuro.models.protocol import Info, State, checked
 from jaxneuro.models.states.base import (
     StateModel,
@@ -27,7 +28,6 @@ from jaxneuro.models.states.base import (
 from jaxneuro.models.states.emissions import Baseline, baseline_of, log_likelihood_ratios
 from jaxneuro.models.states.intervals import state_intervals
 from jaxneuro.models.states.seeding import seed_rates, window_length
-from jaxneuro.numerics import markov
 from jaxneuro.numerics.densities import (
     dirichlet_log_density,
     positive,

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxneuro.data.checks import check_at_least
 from jaxneuro.data.trials import Trials
+from jaxneuro.latents.states.semirings import LOG_ZERO
 from jaxneuro.models.distributions import distributions
 from jaxneuro.models.protocol import Info, State, checked
 from jaxneuro.models.states.base import (
@@ -26,7 +27,6 @@ from jaxneuro.models.states.base import (
 from jaxneuro.models.states.emissions import Baseline, baseline_of, log_likelihood_ratios
 from jaxneuro.models.states.seeding import seed_rates
 from jaxneuro.numerics.densities import safe_log, update_gain
-from jaxneuro.numerics.semirings import LOG_ZERO
 from jaxneuro.numerics.tracing import as_float, as_float_or_none, is_traced
 
 

@@ -1,0 +1,1 @@
+"""Priors over latents, with their inference, and the readout from latents to neurons."""

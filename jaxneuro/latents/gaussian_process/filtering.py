@@ -1,0 +1,206 @@
+"""The Kalman filter on the kernel's state, in time linear in the length of a trial.
+
+Covariances do not depend on the shifts. Where the precision is the same in every bin, one
+recursion therefore serves all trials of all lengths, and all segments of a long one.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxneuro.latents.gaussian_process.kernel import WHITE, state_change
+from jaxneuro.numerics.linear import inverse_and_log_determinant
+from jaxneuro.numerics.sampling import draw
+
+type Latents = Float[Array, "trial time latent"]
+type Square = Float[Array, "state state"]
+_SMOOTH = math.sqrt(1 - WHITE)
+_STORED_ENTRIES = 2**24  # Covariance entries to keep for a backward pass, before recomputing.
+
+
+class Evidence(NamedTuple):
+    """What was observed of the latents. Shifts, and precisions by bin, are zero at padding."""
+
+    shifts: Latents
+    precision: Float[Array, "latent latent"] | Float[Array, "trial time latent latent"]
+    in_trial: Bool[Array, "trial time"]
+
+
+class _Belief(NamedTuple):
+    """Several means that share a covariance."""
+
+    means: Float[Array, "row state"]
+    covariance: Square
+
+
+class _Record(NamedTuple):
+    """What one bin leaves behind. `pulls` is the slope of the log normaliser in `predicted`."""
+
+    predicted: Float[Array, "row latent"]
+    pulls: Float[Array, "row latent"]
+    filtered: Float[Array, "row latent"]
+    log_determinant: Float[Array, ""]
+
+    def log_normalizers(self, shifts: Float[Array, "time row latent"]) -> Float[Array, "time row"]:
+        fit = (shifts * self.filtered + self.predicted * self.pulls).sum(-1)
+        return (fit - self.log_determinant[..., None]) / 2
+
+
+def all_trials(change: Square, evidence: Evidence) -> Float[Array, ""]:
+    """The log normaliser, with the trials side by side."""
+    shifts = evidence.shifts.swapaxes(0, 1)
+    _, record = _filter(change, _stationary(change, shifts.shape[1]), shifts, evidence.precision)
+    ahead = _one_ahead(evidence).swapaxes(0, 1) * record.predicted
+    return jnp.where(evidence.in_trial.T, record.log_normalizers(shifts), 0).sum() + ahead.sum()
+
+
+def log_prior(timescales: Array, latents: Latents, in_trial: Bool[Array, "trial time"]) -> Array:
+    """The log density of the latents: a filter in which the white part is the only noise."""
+    change, size = state_change(timescales), len(timescales)
+    noise = _process_noise(change)
+
+    def advance(belief: _Belief, values: Float[Array, "trial latent"]) -> tuple[_Belief, Array]:
+        cross = _SMOOTH * belief.covariance[:size]
+        variances = _SMOOTH * jnp.diagonal(cross) + WHITE
+        errors, gain = values - _SMOOTH * belief.means[:, :size], cross / variances[:, None]
+        updated = _Belief(belief.means + errors @ gain, belief.covariance - cross.T @ gain)
+        terms = jnp.log(2 * math.pi * variances)[None] + errors**2 / variances[None]
+        return _carried_on(updated, change, noise), -terms.sum(-1) / 2
+
+    _, terms = jax.lax.scan(advance, _stationary(change, len(latents)), latents.swapaxes(0, 1))
+    return jnp.where(in_trial.T, terms, 0).sum()
+
+
+def sample_latents(timescales: Array, key: PRNGKeyArray, num_trials: int, num_bins: int) -> Latents:
+    change, num_latents = state_change(timescales), len(timescales)
+    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(_process_noise(change)))
+    # Eigenvectors differ in sign from machine to machine, and the symmetric root does not.
+    root = vectors * jnp.sqrt(jnp.maximum(values, 0))[None] @ vectors.T
+    start_key, smooth_key, white_key = jax.random.split(key, 3)
+
+    def advance(states: Array, noise: Array) -> tuple[Array, Array]:
+        return states + (states @ change.T + noise), states[:, :num_latents]
+
+    start = draw(jax.random.normal, start_key, (num_trials, len(change)))
+    noise = draw(jax.random.normal, smooth_key, (num_bins, *start.shape)) @ root.T
+    smooth = jax.lax.scan(advance, start, noise)[1].swapaxes(0, 1)
+    return _SMOOTH * smooth + math.sqrt(WHITE) * draw(jax.random.normal, white_key, smooth.shape)
+
+
+def _one_ahead(evidence: Evidence) -> Latents:
+    """The shifts of the bin after each trial. They are zero, but their slope is its forecast."""
+    in_trial = evidence.in_trial
+    return jnp.where((jnp.roll(in_trial, 1, 1) & ~in_trial)[..., None], evidence.shifts, 0)
+
+
+def _stationary(change: Square, num_rows: int) -> _Belief:
+    return _Belief(jnp.zeros((num_rows, len(change))), jnp.eye(len(change)))
+
+
+def _process_noise(change: Square) -> Square:
+    return -(change + change.T + change @ change.T)
+
+
+def _carried_on(belief: _Belief, change: Square, noise: Square) -> _Belief:
+    """One bin later. The covariance is built in halves, so that it stays exactly symmetric."""
+    moved = change @ belief.covariance
+    half = (belief.covariance + noise + moved @ change.T) / 2 + moved
+    return _Belief(belief.means + belief.means @ change.T, half + half.T)
+
+
+def _filter(
+    change: Square, start: _Belief, shifts: Float[Array, "time row latent"], precision: Array
+) -> tuple[_Belief, _Record]:
+    """The Kalman filter. `precision` is one matrix, or one for each bin."""
+    size, noise = shifts.shape[-1], _process_noise(change)
+
+    def advance(belief: _Belief, inputs: tuple[Array, Array | None]) -> tuple[_Belief, _Record]:
+        shift, own = inputs
+        seen = precision if own is None else own
+        cross = _SMOOTH * belief.covariance[:size]
+        variance = _SMOOTH * cross[:, :size] + WHITE * jnp.eye(size)
+        discount, log_determinant = inverse_and_log_determinant(jnp.eye(size) + seen @ variance)
+
+        predicted = _SMOOTH * belief.means[:, :size]
+        pulls = (shift - predicted @ seen) @ discount.T
+        means = belief.means + pulls @ cross
+        covariance = belief.covariance - cross.T @ (discount @ seen @ cross)
+        following = _carried_on(_Belief(means, covariance), change, noise)
+        return following, _Record(predicted, pulls, predicted + pulls @ variance, log_determinant)
+
+    return jax.lax.scan(advance, start, (shifts, precision if precision.ndim == 3 else None))
+
+
+def by_segments(change: Square, evidence: Evidence, length: int) -> Float[Array, ""]:
+    """Filter all segments side by side, as if each began at a known state of zero.
+
+    Extra rows that begin at the unit vectors show how everything depends on that state. Each
+    segment then acts as one observation of its first state, and a short filter joins them.
+    """
+    num_trials, size = len(evidence.in_trial), len(change)
+    shifts, ahead, in_trial = (
+        jax.lax.collapse(_cut(values, length), 0, 2).swapaxes(0, 1)
+        for values in (evidence.shifts, _one_ahead(evidence), evidence.in_trial)
+    )
+    known = _Belief(jnp.eye(size + in_trial.shape[1], size), jnp.zeros((size, size)))
+    ends, record = _filter(
+        change, known, jnp.pad(shifts, ((0, 0), (size, 0), (0, 0))), evidence.precision
+    )
+
+    responses, transfer = record.predicted[:, :size], ends.means[:size]
+    precisions = jnp.cumsum(-responses @ record.pulls[:, :size].swapaxes(1, 2), 0)
+    precisions = jnp.pad(precisions, ((1, 0), (0, 0), (0, 0)))
+    record = _Record(*(rows[:, size:] for rows in record[:3]), record.log_determinant)  # type: ignore[call-arg]
+    first_shifts = jnp.einsum("tsl,trl->rs", responses, record.pulls * in_trial[..., None] + ahead)
+    within = jnp.where(in_trial, record.log_normalizers(shifts), 0).sum()
+    within += (ahead * record.predicted).sum()
+
+    def join(belief: tuple[Array, Square], segment: tuple[Array, Array, Array]) -> tuple:
+        (mean, covariance), (shift, num_bins, end) = belief, segment
+        seen = precisions[num_bins]
+        discount, log_determinant = inverse_and_log_determinant(jnp.eye(size) + seen @ covariance)
+        pull = discount @ (shift - seen @ mean)
+        filtered = mean + covariance @ pull
+        carried = transfer.T @ covariance @ discount @ transfer
+        following = (filtered @ transfer + end, (carried + carried.T) / 2 + ends.covariance)
+        return following, (shift @ filtered + mean @ pull - log_determinant) / 2
+
+    def of_trial(segments: tuple) -> Array:
+        return jax.lax.scan(join, (jnp.zeros(size), jnp.eye(size)), segments)[1].sum()
+
+    segments = (first_shifts, in_trial.sum(0), ends.means[size:])
+    by_trial = jax.tree.map(lambda rows: rows.reshape(num_trials, -1, *rows.shape[1:]), segments)
+    return within + jax.vmap(of_trial)(by_trial).sum()
+
+
+def bin_by_bin(change: Square, evidence: Evidence) -> Float[Array, ""]:
+    """Each trial needs its own covariances. They are recomputed in pieces, to bound memory."""
+    num_bins = evidence.in_trial.shape[1]
+    length = num_bins if num_bins <= 256 else math.isqrt(num_bins)
+
+    def of_piece(belief: _Belief, piece: tuple[Array, Array]) -> tuple[_Belief, Array]:
+        belief, record = _filter(change, belief, *piece)
+        return belief, record.log_normalizers(piece[0]).sum()
+
+    def of_trial(pieces: tuple[Array, Array]) -> Array:
+        return jax.lax.scan(jax.checkpoint(of_piece), _stationary(change, 1), pieces)[1].sum()
+
+    if evidence.in_trial.size * change.size <= _STORED_ENTRIES:
+        trials = (evidence.shifts[:, :, None], evidence.precision)
+        return jax.vmap(of_piece, (None, 0))(_stationary(change, 1), trials)[1].sum()
+    pieces = (_cut(evidence.shifts[:, :, None], length), _cut(evidence.precision, length))
+    batch_size = min(len(pieces[0]), max(1, _STORED_ENTRIES // (length * change.size)))
+    # Empty trials fill the last batch, so that it needs no program of its own.
+    filler = [(0, -len(pieces[0]) % batch_size)] + [(0, 0)] * 4
+    batches = jax.tree.map(lambda values: jnp.pad(values, filler), pieces)
+    return jax.lax.map(of_trial, batches, batch_size=batch_size).sum()
+
+
+def _cut(
+    values: Float[Array, "trial time *rest"], length: int
+) -> Float[Array, "trial piece length *rest"]:
+    padding = [(0, 0), (0, -values.shape[1] % length)] + [(0, 0)] * (values.ndim - 2)
+    return jnp.pad(values, padding).reshape(len(values), -1, length, *values.shape[2:])

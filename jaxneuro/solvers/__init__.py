@@ -1,0 +1,1 @@
+"""Ways to maximise an objective. None knows any particular model."""

@@ -1,0 +1,1 @@
+"""Spike times on the host: one validation for every source, and exact binning."""
