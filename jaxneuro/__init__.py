@@ -28,6 +28,7 @@ from jaxneuro.fitting.sharding import shard
 from jaxneuro.io.readers.files import read_counts, read_spikes
 from jaxneuro.io.readers.trains import spikes
 from jaxneuro.io.storage.files import load, save, saved_design, saved_unit_ids
+from jaxneuro.likelihoods import Likelihood
 from jaxneuro.models.ensemble import Ensemble
 from jaxneuro.models.gamma_poisson import GammaPoisson, GammaPoissonParams
 from jaxneuro.models.glm.model import GLM
@@ -41,13 +42,16 @@ from jaxneuro.models.lfads.model import LFADS
 from jaxneuro.models.lfads.params import LFADSLatents, LFADSParams
 from jaxneuro.models.plds.model import PLDS
 from jaxneuro.models.plds.params import PLDSParams
-from jaxneuro.models.protocol import Info, Model, Params, State
+from jaxneuro.models.protocol import Model, Params
 from jaxneuro.models.states.hmm import HMMParams, PoissonHMM
 from jaxneuro.models.states.mixture import MixtureParams, PoissonMixture
+from jaxneuro.solvers.em import EM
+from jaxneuro.solvers.protocol import Info, Solver, State
 from jaxneuro.solvers.result import ConvergenceWarning, Fit, FitError, Status
 from jaxneuro.spike_times.spikes import Spikes
 
 __all__ = [
+    "EM",
     "GLM",
     "GPFA",
     "LFADS",
@@ -78,6 +82,7 @@ __all__ = [
     "LFADSLatents",
     "LFADSParams",
     "Lasso",
+    "Likelihood",
     "MixtureParams",
     "Model",
     "PLDSParams",
@@ -89,6 +94,7 @@ __all__ = [
     "Ridge",
     "RunawayError",
     "Smooth",
+    "Solver",
     "Spikes",
     "State",
     "Status",

@@ -134,13 +134,13 @@ def _describe(data: jn.Trials) -> str:
 
 def _prepare_folder(folder: Path) -> None:
     """Find out before the fits, not after them, that the results could not be kept."""
-    mend = "Give another folder with --out."
+    hint = "Give another folder with --out."
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise OSError(f"Cannot make the folder {folder}: {error.strerror}. {mend}") from None
+        raise OSError(f"Cannot make the folder {folder}: {error.strerror}. {hint}") from None
     if not os.access(folder, os.W_OK):
-        raise OSError(f"Cannot write to the folder {folder}. {mend}")
+        raise OSError(f"Cannot write to the folder {folder}. {hint}")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -13,7 +13,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from scipy import linalg, special, stats
+from scipy import fft, linalg, special, stats
 
 import jaxneuro as jn
 
@@ -36,6 +36,7 @@ class Case:
         log_rates: `(truth, latents)` to log rates, for a model whose own samples are not counts.
         brief: For a model trained by noisy gradients, `build` with only a few steps. Rounding
             grows over a whole training, so different programs are compared on these.
+        variant: Another family or readout of a model, which only the contract suite runs.
     """
 
     name: str
@@ -46,10 +47,15 @@ class Case:
     assert_recovered: Callable[[Any, Any], None]
     log_rates: Callable[[Any, Any], Any] | None = None
     brief: Callable[[Any], jn.Model] | None = None
+    variant: bool = False
 
     @property
     def model(self):
         return self.build(self.default)
+
+    @property
+    def real_valued(self):
+        return self.log_rates is None and self.model.accepts_real_values
 
     @property
     def briefly(self):
@@ -61,11 +67,73 @@ WEIGHTS = np.array([0.45, 0.3, 0.25])
 TRANSITIONS = np.array([[0.9, 0.07, 0.03], [0.05, 0.8, 0.15], [0.15, 0.05, 0.8]])
 
 
+def log_likelihood(model, params, predictor, data):
+    """In the model's family. The predictor is in log spikes per second, or is the mean."""
+    family, seen = getattr(model, "family", "poisson"), np.asarray(data.observed)
+    values, exposure = (
+        np.asarray(data.counts, float),
+        np.where(seen, data.exposure, 1).astype(float),
+    )
+    if family == "gaussian":
+        return stats.norm.logpdf(values, predictor, np.sqrt(params.noise / exposure))[seen].sum()
+    means = np.exp(predictor) * BIN_WIDTH * exposure
+    if family == "poisson":
+        return stats.poisson.logpmf(values, means)[seen].sum()
+    sizes = np.asarray(params.dispersion, float)
+    return stats.nbinom.logpmf(values, sizes, sizes / (sizes + means))[seen].sum()
+
+
+def dispersion_log_prior(params, scales):
+    if params.noise is not None:
+        return -(0.005 * scales**2 / params.noise).sum()
+    return 0 if params.dispersion is None else stats.expon.logpdf(params.dispersion, 0, 1e6).sum()
+
+
+def levels_and_scales(data):
+    values, weights = np.asarray(data.counts, float), np.asarray(data.exposure, float)
+    levels = np.average(values, (0, 1), weights)
+    return levels, np.sqrt(np.average((values - levels) ** 2, (0, 1), weights))
+
+
+def known_effects(params, data):
+    """Their part of the predictor, and their log prior."""
+    effects, log_prior = 0, 0
+    if params.covariate_weights is not None:
+        inputs = np.asarray(data.inputs, float)
+        effects += (inputs - params.input_mean) @ params.covariate_weights.T
+        used = stats.moment(inputs[np.asarray(data.observed).any(-1)], [2, 4])
+        standard = params.covariate_weights * np.sqrt(used[1] / used[0]) / 2
+        log_prior += stats.norm.logpdf(standard[:, params.covariate_weights.any(0)]).sum()
+    if params.time_locked_mean is not None:  # With a timescale of one bin.
+        effects += params.time_locked_mean
+        power = np.sqrt(2 * np.pi) * np.exp(-((np.pi * np.arange(NUM_BINS) / NUM_BINS) ** 2) / 2)
+        cosines = fft.dct(params.time_locked_mean, axis=0, norm="ortho")
+        log_prior += stats.norm.logpdf((cosines / (0.5 * np.sqrt(power))[:, None])[1:]).sum()
+    return effects, log_prior
+
+
+def readout_terms(model, params, latents, data, covariance):
+    """The log-likelihood given continuous latents of this covariance, and the readout's prior."""
+    effects, total = known_effects(params, data)
+    total += log_likelihood(
+        model, params, latents @ params.loadings.T + params.offset + effects, data
+    )
+    loadings, offset, scales = params.loadings, params.offset, None
+    if model.family == "gaussian":
+        levels, scales = levels_and_scales(data)
+        loadings = loadings / scales[:, None]
+        total -= 0.005 * (((offset - levels) / scales) ** 2).sum()
+    else:
+        total += (0.1 * offset - 0.01 * np.exp(offset)).sum()
+    precision = model.num_latents / model.loading_scale**2
+    total -= precision * np.trace(loadings @ covariance @ loadings.T) / 2
+    return total + dispersion_log_prior(params, scales)
+
+
 def poisson_terms(model, params, rates_by_bin, data):
-    means = rates_by_bin * BIN_WIDTH * np.asarray(data.exposure)
-    of_counts = stats.poisson.logpmf(data.counts, means)[np.asarray(data.observed)]
-    of_rates = stats.gamma.logpdf(params.rates, model.concentration, scale=1 / model.rate)
-    return of_counts.sum() + of_rates.sum()
+    effects, total = known_effects(params, data) if hasattr(model, "covariates") else (0, 0)
+    total += stats.gamma.logpdf(params.rates, model.concentration, scale=1 / model.rate).sum()
+    return total + log_likelihood(model, params, np.log(rates_by_bin) + effects, data)
 
 
 def gamma_poisson_log_joint(model, params, latents, data):
@@ -150,9 +218,10 @@ def kernel_matrix(timescale, num_bins, bin_width=BIN_WIDTH):
 
 
 def gpfa_log_joint(model, params, latents, data):
-    means = latents @ params.loadings.T + params.offset
-    deviations = np.sqrt(params.noise / np.where(data.observed, data.exposure, 1))
-    total = stats.norm.logpdf(data.counts, means, deviations)[data.observed].sum()
+    if model.family == "gaussian":
+        total = log_likelihood(model, params, latents @ params.loadings.T + params.offset, data)
+    else:
+        total = readout_terms(model, params, latents, data, np.eye(2))
     for trial, length in zip(latents, np.asarray(data.lengths), strict=True):
         for path, timescale in zip(trial[:length].T, params.timescales, strict=True):
             total += stats.multivariate_normal.logpdf(path, cov=kernel_matrix(timescale, length))
@@ -182,20 +251,17 @@ def plds_log_prior(model, params, data):
     )
     total = np.log(np.linalg.det(noise @ initial)) - np.trace(initial)
     total *= size * model.stability
-    total -= (
-        size / model.loading_scale**2 * np.trace(params.loadings @ stationary @ params.loadings.T)
-    )
     pushes = [params.initial_mean]
     if params.input_weights.size:
         inputs = np.asarray(data.inputs)[np.asarray(data.in_trial)]
         pushes += list((params.input_weights * np.sqrt((inputs**2).mean(0))).T)
     total -= sum(push @ np.linalg.solve(stationary, push) for push in pushes)
-    return total / 2 + (0.1 * params.offset - 0.01 * np.exp(params.offset)).sum()
+    return total / 2
 
 
 def plds_log_joint(model, params, latents, data):
-    means = np.exp(latents @ params.loadings.T + params.offset) * BIN_WIDTH * data.exposure
-    total = stats.poisson.logpmf(data.counts, np.asarray(means))[data.observed].sum()
+    stationary = linalg.solve_discrete_lyapunov(params.dynamics, params.dynamics_noise)
+    total = readout_terms(model, params, latents, data, stationary)
     drives = np.asarray(data.inputs) @ params.input_weights.T
     for path, drive, length in zip(latents, drives, np.asarray(data.lengths), strict=True):
         first = stats.multivariate_normal(params.initial_mean, params.initial_covariance)
@@ -220,11 +286,13 @@ def small_lfads(input_kl_weight=0.6, **settings):
 
 
 @functools.cache
-def lfads_truth():
+def lfads_truth(**settings):
     """An untrained network with a random readout. Its known inputs drive it hardest."""
     with jax.enable_x64(False):
         counts = np.random.default_rng(0).poisson((RATES[2] / 2 + 15) * BIN_WIDTH, SHAPE)
-        params = small_lfads().init(Recording(counts).trials(), key=jax.random.key(3)).params
+        params = (
+            small_lfads(**settings).init(Recording(counts).trials(), key=jax.random.key(3)).params
+        )
     weights = 1.5 * np.float32([[1.5, 1, 0.9, -0.3, 0.2, 1], [0.3, -0.9, 0.7, 1.4, 1.1, -0.5]])
     return eqx.tree_at(lambda p: p.network.readout.weights, jax.device_get(params), weights)
 
@@ -233,6 +301,10 @@ def lfads_rates(params, latents, data):
     """The generator, one bin at a time in NumPy."""
     network, scales, state = params.network, params.scales, np.asarray(latents.initial_state)
     known = (np.asarray(data.inputs) - scales.input_mean) * scales.input_gains
+    direct = 0
+    if params.covariates:
+        direct = known[..., params.covariates] @ network.covariate_weights
+        known = known * ~np.isin(np.arange(known.shape[-1]), params.covariates)
     drives = known @ network.generator.project.weights + network.generator.project.bias
     drives += np.asarray(latents.inferred_inputs) @ network.controller.injection
     states = []
@@ -246,12 +318,11 @@ def lfads_rates(params, latents, data):
         states.append(state)
     weights = network.raw_factor_weights / np.linalg.norm(network.raw_factor_weights, axis=0)
     linear = np.stack(states, 1) @ weights @ network.readout.weights + network.readout.bias
-    return scales.mean_counts / BIN_WIDTH * np.exp(linear * scales.spread)
+    return scales.mean_counts / BIN_WIDTH * np.exp((linear + direct) * scales.spread)
 
 
 def lfads_log_joint(model, params, latents, data):
-    means = lfads_rates(params, latents, data) * BIN_WIDTH * np.asarray(data.exposure)
-    total = stats.poisson.logpmf(data.counts, means)[data.observed].sum()
+    total = log_likelihood(model, params, np.log(lfads_rates(params, latents, data)), data)
     total += stats.norm.logpdf(latents.initial_state, params.network.initial_mean, 0.1**0.5).sum()
     controller = params.network.controller
     for path, length in zip(latents.inferred_inputs, np.asarray(data.lengths), strict=True):
@@ -263,7 +334,8 @@ def lfads_log_joint(model, params, latents, data):
 
 def assert_lfads_recovered(fitted, truth):
     """Rates on new trials, since many weights give the same ones."""
-    model, like = small_lfads(), Recording(np.zeros(SHAPE)).trials()
+    model = small_lfads(family=truth.family, covariates=truth.covariates)
+    like = Recording(np.zeros(SHAPE)).trials()
     latents, data = model.sample(truth, key=jax.random.key(5), like=like)
     true, found = lfads_rates(truth, latents, data), np.asarray(model.infer(fitted, data).rates)
     assert ((found - true) ** 2).mean() < 0.25 * true.var((0, 1)).mean()
@@ -351,9 +423,141 @@ CASES = [
 ]
 
 
-def each_case(having="step"):
+# The same blocks, put together in other ways.
+
+DISPERSIONS = np.array([3.0, 5, 2, 4, 3, 6])
+NOISE = np.array([0.3, 0.5, 0.2, 0.4, 0.3, 0.6])
+EFFECTS = {
+    "covariate_weights": np.outer([0.3, -0.2, 0.0, 0.25, -0.3, 0.1], [0, 1]),
+    "time_locked_mean": 0.3
+    * np.cos(np.pi * np.outer(np.arange(NUM_BINS) + 0.5, range(1, 7)) / NUM_BINS),
+    "input_mean": np.zeros(2),
+}
+WITH_EFFECTS = {"covariates": [1], "time_locked": True}
+OVERDISPERSED_LFADS = {"family": "negative_binomial", "covariates": (1,)}
+
+
+def gaussian_glm_log_joint(model, params, latents, data):
+    past = filtered_past(
+        data.with_counts(data.counts * data.exposure), params.mean_counts, np.eye(2)
+    )
+    means = np.asarray(data.inputs) @ params.weights[:2] + (past * params.weights[2:].T).sum(-1)
+    total = log_likelihood(model, params, means + params.bias, data)
+    total += stats.norm.logpdf(params.weights, scale=model.prior[""][0].precision ** -0.5).sum()
+    return total + dispersion_log_prior(params, levels_and_scales(data)[1])
+
+
+def gaussian_glm_truth():
+    weights = np.vstack([glm_truth().weights[:2], np.full((2, NUM_NEURONS), [[0.4], [-0.1]])])
+    means = np.arange(8.0, 14)
+    return jn.GLMParams(weights, 0.7 * means, noise=NOISE, mean_counts=means, bin_width=BIN_WIDTH)
+
+
+def count_gpfa_truth(**more):
+    truth = gpfa_truth()
+    arrays = truth.readout_weights, truth.readout_bias, None, truth.timescales
+    return jn.GPFAParams(*arrays, bin_width=BIN_WIDTH, **more)
+
+
+def overdispersed_lfads_truth():
+    truth = lfads_truth(**OVERDISPERSED_LFADS)
+    direct, logs = np.float32(EFFECTS["covariate_weights"].T[1:]), np.log(np.float32(DISPERSIONS))
+    return replace(
+        truth, network=replace(truth.network, covariate_weights=direct, log_dispersion=logs)
+    )
+
+
+def with_effects_recovered(assert_recovered):
+    def assert_all(fitted, truth):
+        assert_recovered(fitted, truth)
+        within(covariate_weights={"atol": 0.08})(fitted, truth)
+        errors = fitted.time_locked_mean - truth.time_locked_mean
+        assert np.sqrt((errors**2).mean()) < 0.6 * truth.time_locked_mean.std()
+
+    return assert_all
+
+
+def together(*checks):
+    return lambda fitted, truth: [check(fitted, truth) for check in checks]
+
+
+def named(name):
+    return next(case for case in CASES if case.name == name)
+
+
+def variant(base, name, **changes):
+    return replace(named(base), name=f"{base}-{name}", variant=True, **changes)
+
+
+dispersions_recovered = within(dispersion={"rtol": 0.4})
+count_gpfa_recovered = within(timescales={"rtol": 0.2}, loadings={"atol": 0.15})
+
+CASES += [
+    variant(
+        "hmm",
+        "effects",
+        build=lambda value: jn.PoissonHMM(3, concentration=value, **WITH_EFFECTS),
+        truth=lambda: replace(named("hmm").truth(), **EFFECTS),
+        assert_recovered=with_effects_recovered(named("hmm").assert_recovered),
+    ),
+    variant(
+        "glm",
+        "gaussian",
+        build=lambda value: jn.GLM(jn.Ridge(value), history=2, family="gaussian"),
+        truth=gaussian_glm_truth,
+        log_joint=gaussian_glm_log_joint,
+        assert_recovered=within(weights={"atol": 0.1}, noise={"rtol": 0.2}),
+    ),
+    variant(
+        "gpfa",
+        "poisson",
+        build=lambda value: jn.GPFA(2, family="poisson", loading_scale=value),
+        truth=count_gpfa_truth,
+        assert_recovered=count_gpfa_recovered,
+        log_rates=None,
+    ),
+    variant(
+        "gpfa",
+        "negative_binomial",
+        build=lambda value: jn.GPFA(2, family="negative_binomial", loading_scale=value),
+        truth=lambda: count_gpfa_truth(dispersion=DISPERSIONS),
+        assert_recovered=together(count_gpfa_recovered, dispersions_recovered),
+        log_rates=None,
+    ),
+    variant(
+        "plds",
+        "negative_binomial",
+        build=lambda value: jn.PLDS(2, stability=value, family="negative_binomial", **WITH_EFFECTS),
+        truth=lambda: replace(
+            plds_truth(), dispersion=DISPERSIONS, input_weights=[[0.2, 0], [-0.1, 0]], **EFFECTS
+        ),
+        assert_recovered=with_effects_recovered(
+            together(assert_plds_recovered, dispersions_recovered)
+        ),
+    ),
+    variant(
+        "plds",
+        "gaussian",
+        build=lambda value: jn.PLDS(2, stability=value, family="gaussian"),
+        truth=lambda: replace(plds_truth(), noise=NOISE, offset=np.arange(8.0, 14)),
+        assert_recovered=together(assert_plds_recovered, within(noise={"rtol": 0.15})),
+    ),
+    variant(
+        "lfads",
+        "negative_binomial",
+        build=functools.partial(small_lfads, **OVERDISPERSED_LFADS),
+        brief=functools.partial(small_lfads, num_steps=4, **OVERDISPERSED_LFADS),
+        truth=overdispersed_lfads_truth,
+        assert_recovered=together(
+            assert_lfads_recovered, dispersions_recovered, within(covariate_weights={"atol": 0.08})
+        ),
+    ),
+]
+
+
+def each_case(having="step", variants=False):
     """Run a test for every model that has this method."""
-    chosen = [case for case in CASES if hasattr(case.model, having)]
+    chosen = [case for case in CASES if hasattr(case.model, having) and variants >= case.variant]
     return pytest.mark.parametrize(
         "case",
         [pytest.param(c, id=c.name, marks=pytest.mark.xdist_group(c.name)) for c in chosen],
@@ -389,9 +593,14 @@ class Recording(NamedTuple):
         return changed
 
 
+class RealRecording(Recording):
+    def trials(self, **labels):
+        return super().trials(**labels | {"real_valued": True})
+
+
 def sample(case, seed=0, **layout):
     """A recording drawn from the true parameters. By default it is complete."""
-    blank = Recording(np.zeros(SHAPE), **layout)
+    blank = (RealRecording if case.real_valued else Recording)(np.zeros(SHAPE), **layout)
     with jax.enable_x64(False):  # The draws depend on the precision.
         like = Recording(blank.counts, exposure=blank.exposure).trials()
         latents, data = case.model.sample(case.truth(), key=jax.random.key(seed), like=like)
@@ -420,7 +629,9 @@ def fit_and_score(case, hyperparameter, counts, exposure, inputs, recording, key
     data = recording._replace(counts=counts, exposure=exposure, inputs=inputs).trials()
     fit = jn.fit(model, data, key=key, **options)
     expected = model.predict(fit.params, data)
-    score = jn.bits_per_spike(expected, data) + fit.objective / data.num_observed
+    errors = (data.exposure * (expected - data.counts) ** 2).mean()
+    score = -errors if case.real_valued else jn.bits_per_spike(expected, data)
+    score += fit.objective / data.num_observed
     for leaf in jax.tree.leaves(fit.params):
         score += probe(leaf)
     return score, (fit, expected)

@@ -28,6 +28,8 @@ def pytest_collection_modifyitems(items):
         recompiles = any(name in item.name for name in RECOMPILING)
         if case.name in ("glm", "gpfa", "plds", "lfads"):
             recompiles |= "differentiated" in inspect.getsource(item.function)
+        if case.variant:
+            recompiles = "scipy_log_densities" not in item.name
         if recompiles and case.name not in ("gamma-poisson", "mixture-em"):
             item.add_marker(pytest.mark.slow)
 

@@ -90,7 +90,7 @@ def batches(name):
         assert singly.converged.sum() >= (1 if case.name == "lfads" else 5)
         for lane in np.flatnonzero(singly.converged):
             assert_same_fit(*jax.tree.map(lambda leaf, lane=lane: leaf[lane], (spread, singly)))
-        if case.model.search_ranges:
+        if hasattr(case.model.solver, "search_ranges"):
             options = {"size": 4, "num_rounds": 2}
             batched = jn.fit_population(case.model, data, batch_size=2, devices=DEVICES, **options)
             assert_close(batched, jn.fit_population(case.model, data, **options), 1e-3, 1e-4)

@@ -14,7 +14,6 @@ from cases import (
     NUM_NEURONS,
     NUM_TRIALS,
     SHAPE,
-    Recording,
     arguments,
     assert_close,
     assert_same_fit,
@@ -24,10 +23,11 @@ from cases import (
     probe,
     sample,
 )
+from scipy import special
 
 import jaxneuro as jn
 
-pytestmark = each_case()
+pytestmark = each_case(variants=True)
 
 # Enough steps to include extrapolated ones.
 UNROLLED = {"unroll": True, "max_steps": 15, "tol": 0.0}
@@ -56,6 +56,51 @@ def test_log_joint_is_a_sum_of_scipy_log_densities(case):
     )
     expected = case.log_joint(*on_host, data)
     assert model.log_joint(truth, latents, data) == pytest.approx(expected, rel=2e-6)
+
+
+def test_the_objective_is_log_joint_with_the_latents_summed_out(case):
+    """In trials of one bin, each of which takes only a sum over states or over a grid."""
+    if case.brief is not None:
+        pytest.skip("its objective is a sampled bound")
+    model, recording = case.model, sample(case)
+    arrays = {"inputs": INPUTS[:, :1], "real_valued": case.real_valued}
+    data = jn.trials(recording.counts[:, :1], bin_width=BIN_WIDTH, **arrays)
+    state = model.resume(case.truth(), data)
+    objective, params = model.step(state, data)[1].objective, state.params
+    if hasattr(model, "num_states"):
+        points, volume = np.arange(model.num_states), 1
+    elif hasattr(model, "num_latents"):
+        points, volume = np.stack(np.mgrid[-6:6:0.25, -6:6:0.25], -1).reshape(-1, 2), 0.25**2
+    else:
+        return assert_close(objective, model.log_joint(params, None, data), rtol=2e-6)
+
+    @jax.jit
+    @functools.partial(jax.vmap, in_axes=(0, None))
+    @functools.partial(jax.vmap, in_axes=(None, 0))
+    def with_one_latent(trial, point):
+        latents = jax.numpy.zeros((NUM_TRIALS, 1, *point.shape), point.dtype)
+        return model.log_joint(params, latents.at[trial].set(point), data)
+
+    table = np.float64(with_one_latent(np.arange(NUM_TRIALS), points))
+    base = table[0, abs(points).reshape(len(points), -1).sum(1).argmin()]
+    hard = getattr(model, "method", "") == "coordinate_ascent"
+    gains = (table - base).max(1) if hard else special.logsumexp(table - base, 1, volume)
+    variational = hasattr(model, "num_latents") and not model.accepts_real_values
+    assert -0.01 < base + gains.sum() - objective < (0.3 if variational else 0.01)
+
+
+def test_a_hidden_neuron_is_predicted_as_it_is_sampled(case):
+    """If predictions are conditional means, the line from them to the values is the identity."""
+    if case.brief is not None or case.name == "gpfa":
+        pytest.skip("its true parameters do not include what it predicts with")
+    data, recording = sample(case).trials(), sample(case)
+    # An encoding model needs the neuron's own past, and never reads the bin that it predicts.
+    visible = data if case.model.is_encoding else recording.with_unit(1, observed=False).trials()
+    expected = np.ravel(case.model.predict(case.truth(), visible)[..., 1])
+    errors = recording.counts[..., 1].ravel() - expected
+    for weights in (1, expected - expected.mean(dtype=float)):
+        by_trial = (weights * errors).reshape(NUM_TRIALS, -1).sum(1)
+        assert abs(by_trial.sum()) <= 3.5 * np.linalg.norm(by_trial)
 
 
 def test_predictions_are_positive_even_where_nothing_was_observed(case):
@@ -129,9 +174,8 @@ def test_padding_and_hidden_values_change_nothing(case, filler):
 def test_empty_trials_and_idle_masks_change_nothing(case):
     lengths = np.where(np.arange(NUM_TRIALS) % 4, NUM_BINS, 0)
     recording = sample(case, lengths=lengths)
-    plain = jn.trials(
-        recording.counts[lengths > 0], bin_width=BIN_WIDTH, inputs=INPUTS[lengths > 0]
-    )
+    counts, inputs = recording.counts[lengths > 0], INPUTS[lengths > 0]
+    plain = jn.trials(counts, bin_width=BIN_WIDTH, inputs=inputs, real_valued=case.real_valued)
     assert_same_fit(*(jn.fit(case.briefly.model, data) for data in (recording.trials(), plain)))
 
 
@@ -143,7 +187,7 @@ def assert_same_predictions(case, recording, changed):
     other = recording._replace(inputs=0.9 * recording.inputs[::-1] + 0.2)
     expected, found = (
         np.asarray(model.predict(jn.fit(model, build(recording)).params, build(other)))
-        for build in (Recording.trials, changed)
+        for build in (type(recording).trials, changed)
     )
     assert_close(*(each * recording.in_trial for each in (found, expected)), rtol=2e-3)
 
@@ -265,7 +309,10 @@ def test_a_second_call_does_not_trace(case, compilations):
         model, recording = case.build(case.default + seed), awkward(case, seed)
         data = recording.trials(unit_ids=np.arange(NUM_NEURONS) + seed)
         fit = jn.fit(model, data, key=jax.random.key(seed), tol=1e-7 * (1 + seed))
-        jn.co_smoothing(model, fit.params, data, [seed])
+        if case.real_valued:
+            model.predict(fit.params, data.hide_units(np.arange(NUM_NEURONS) == seed))
+        else:
+            jn.co_smoothing(model, fit.params, data, [seed])
         differentiated(case)(case.default + seed, *arguments(case, recording, seed)[1:])
 
     use(0)
@@ -278,6 +325,6 @@ def test_a_second_call_does_not_trace(case, compilations):
 def test_the_program_has_full_precision_and_no_callback(case, options, float64):
     program = differentiated(case, **options).lower(*arguments(case, awkward(case))).as_text()
     products = re.findall(r"stablehlo\.(?:dot|convolution).*", program)
-    if case.name != "lfads":  # A network runs at the device's own precision.
+    if case.brief is None:  # A network runs at the device's own precision.
         assert [line for line in products if line.count("HIGHEST") != 2] == []
     assert "stablehlo.while" in program and "callback" not in program

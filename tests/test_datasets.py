@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxneuro as jn
-from jaxneuro.datasets.recordings import Source
+from jaxneuro.datasets.recordings import Download
 
 
 @pytest.mark.parametrize("name", ["up_down", "lnp", "rotating_latents", "lorenz"])
@@ -53,7 +53,7 @@ def test_a_download_is_checked_and_kept(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/file"
-        source = Source("file", url, hashlib.sha256(b"spikes").hexdigest())
+        source = Download("file", url, hashlib.sha256(b"spikes").hexdigest())
         with pytest.raises(ValueError, match="does not match"):
             source._replace(sha256="0" * 64).fetch()
         assert source.fetch().read_bytes() == b"spikes"

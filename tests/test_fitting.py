@@ -2,10 +2,12 @@
 
 import ast
 import gc
+import graphlib
 import itertools
 import pickle
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import equinox as eqx
@@ -369,24 +371,58 @@ def test_second_derivatives(unroll, float64):
     assert jax.jit(jax.grad(jax.grad(solution)))(1.0) == pytest.approx(curvature, rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("layer", "allowed"),
-    [
-        ("numerics", ()),
-        ("data", ("numerics",)),
-        ("models", ("numerics", "data")),
-        ("fitting", ("numerics", "data", "models.protocol", "models.ensemble", "storage")),
-    ],
-)
-def test_imports_run_one_way(layer, allowed):
-    imported = set()
-    for path in (Path(jn.__file__).parent / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                assert node.level == 0, f"{path} has a relative import"
-                imported |= {f"{node.module}.{alias.name}" for alias in node.names}
-    ours = {name for name in imported if name.split(".")[0] == "jaxneuro"}
-    prefixes = tuple(f"jaxneuro.{name}." for name in (layer, *allowed))
-    assert ours and {name for name in ours if not name.startswith(prefixes)} == set()
+# Each imports only from itself and from those before it.
+LAYERS = [
+    "numerics",
+    "data",
+    "spike_times",
+    "features",
+    "likelihoods",
+    "solvers",
+    "latents",
+    "regression",
+    "models",
+    "io",
+    "datasets",
+    "fitting",
+    "evaluation",
+    "plot",
+    "cli",
+]
+SOURCE = {
+    ".".join(path.relative_to(Path(jn.__file__).parent).with_suffix("").parts): ast.parse(
+        path.read_text("utf-8")
+    )
+    for path in Path(jn.__file__).parent.rglob("*.py")
+}
+
+
+def imports_of(module):
+    """Ours, that run when it is imported."""
+    nodes = [node for node in SOURCE[module].body if isinstance(node, ast.ImportFrom)]
+    assert all(node.level == 0 for node in nodes), f"{module} has a relative import"
+    names = {f"{node.module}.{alias.name}" for node in nodes for alias in node.names}
+    names = {name.removeprefix("jaxneuro.") for name in names if name.startswith("jaxneuro.")}
+    return {name if name in SOURCE else name.rpartition(".")[0] for name in names}
+
+
+def test_imports_run_one_way():
+    graph = {module: imports_of(module) for module in SOURCE.keys() - {"__init__"}}
+    graphlib.TopologicalSorter(graph).prepare()  # It raises on a cycle.
+    for module, imported in graph.items():
+        own, *others = (LAYERS.index(name.split(".")[0]) for name in (module, *imported))
+        assert max(others, default=0) <= own, module
+    of_models = {
+        name for m in graph if m.startswith("fitting") for name in graph[m] if "models" in name
+    }
+    assert of_models <= {"models.protocol", "models.ensemble"}
+
+
+def test_a_class_name_means_one_thing():
+    names = Counter(
+        node.name.lstrip("_")
+        for tree in SOURCE.values()
+        for node in tree.body
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []

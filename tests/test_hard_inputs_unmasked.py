@@ -9,7 +9,7 @@ from cases import BIN_WIDTH, CASES, INPUTS, NUM_NEURONS, SHAPE, assert_close, is
 
 import jaxneuro as jn
 
-BY_NAME = {case.name: case for case in CASES}
+BY_NAME = {case.name: case for case in CASES if not case.variant}
 MODELS = {name: case.model for name, case in BY_NAME.items()} | {
     "glm": jn.GLM(history=2, coupling=[[1.0], [0.5]], sources=[2, 3]),
     "gpfa": jn.GPFA(2),

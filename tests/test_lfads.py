@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import CASES, SHAPE, assert_close, awkward, is_finite, lfads_truth, sample, small_lfads
+from cases import SHAPE, assert_close, awkward, is_finite, lfads_truth, named, sample, small_lfads
 
 import jaxneuro as jn
 from jaxneuro.fitting import interactive
 from jaxneuro.models.lfads import windows
 from jaxneuro.models.lfads.losses import Corruption, training_terms
-from jaxneuro.models.lfads.network import Gaussian
+from jaxneuro.models.lfads.network import DiagonalNormal
 from jaxneuro.models.lfads.recurrence import recur
 
 pytestmark = pytest.mark.xdist_group("lfads")
 
-CASE = CASES[-1]
+CASE = named("lfads")
 KEY = jax.random.key(0)
 
 
@@ -57,7 +57,7 @@ def test_deferred_weight_gradients_equal_those_of_a_plain_scan(reverse):
 
 
 def test_the_divergence_is_the_mean_log_ratio():
-    posterior, prior = Gaussian(0.7, 0.2), Gaussian(-0.1, 0.5)
+    posterior, prior = DiagonalNormal(0.7, 0.2), DiagonalNormal(-0.1, 0.5)
     nodes, weights = np.polynomial.hermite_e.hermegauss(5)
     ratios = posterior.log_density(posterior.drawn(nodes)) - prior.log_density(
         posterior.drawn(nodes)
@@ -304,7 +304,7 @@ def test_ten_stimuli_in_a_cycle_are_learned():
 
 @pytest.mark.xdist_group("lfads")
 def test_a_run_that_never_improves_has_not_converged():
-    data = awkward(CASES[-1]).trials()
+    data = awkward(named("lfads")).trials()
     with pytest.warns(UserWarning) as caught:
         fit = jn.fit(small_lfads(learning_rate=10.0), data)
     assert fit.status == jn.Status.STALLED and fit.diagnostics["best_step"] == 0

@@ -6,14 +6,14 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from cases import BIN_WIDTH, CASES, SHAPE, Recording, assert_close, awkward, plds_truth, sample
+from cases import BIN_WIDTH, SHAPE, Recording, assert_close, awkward, named, plds_truth, sample
 from scipy import linalg, optimize, special, stats
 
 import jaxneuro as jn
 from jaxneuro.numerics.eigenvalues import by_qr_iteration
 
 pytestmark = pytest.mark.xdist_group("plds")
-CASE = next(case for case in CASES if case.name == "plds")
+CASE = named("plds")
 VARIATIONAL, LAPLACE = jn.PLDS(2), jn.PLDS(2, method="laplace")
 
 TINY = {"dynamics": 0.8, "noise": 0.3, "initial": 0.7, "start": 0.4}

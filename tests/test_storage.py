@@ -1,5 +1,6 @@
 """Saved fits. The files in `saved/format-1` must open in every later release: never rewrite one."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -13,9 +14,12 @@ import pytest
 from cases import assert_close, awkward, each_case, is_finite
 
 import jaxneuro as jn
+from jaxneuro.io.storage.schema import KINDS
 from jaxneuro.models.distributions import distributions, tensorflow_probability
 
 SAVED = Path(__file__).parent / "saved" / "format-1"
+with np.load(SAVED / "options-predictions.npz") as options:
+    OPTIONS = options.files
 DATA = jn.trials([[1, 0], [2, 5]])
 
 
@@ -25,7 +29,7 @@ def path(tmp_path):
     return path
 
 
-@each_case()
+@each_case(variants=True)
 def test_a_loaded_fit_is_the_same_and_can_go_on(case, tmp_path):
     data = awkward(case).trials(unit_ids=list("abcdef"))
     fit = jn.fit(case.model, data)
@@ -48,6 +52,49 @@ def test_a_file_of_format_1_predicts_what_it_did(case):
     # The recorded GLM predictions leave out its suppression by the unknown past of a trial.
     bins = np.s_[:, len(model.history) if case.name == "glm" else 0 :]
     assert_close(model.predict(fit.params, data)[bins], expected[bins], rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_format_1_keeps_every_option(name, tmp_path):
+    model, fit = jn.load(SAVED / f"{name}.npz")
+    with (
+        np.load(SAVED / "predictions.npz") as file,
+        np.load(SAVED / "options-predictions.npz") as of,
+    ):
+        counts, inputs, expected = file["counts"], file["inputs"], of[name]
+    values = {"glm-bernoulli": np.minimum(counts, 1), "gpfa-real-valued": counts - 0.5}
+    real_valued = name == "gpfa-real-valued"
+    data = jn.trials(
+        values.get(name, counts), bin_width=0.1, inputs=inputs, real_valued=real_valued
+    )
+    params = (jn.best(fit) if fit.status.ndim else fit).params
+    assert_close(model.predict(params, data), expected, rtol=1e-3)
+    jn.save(tmp_path / "again", model, fit)
+    assert_close(jn.load(tmp_path / "again")[1], fit)
+
+
+def test_the_schema_has_every_field_of_every_kind():
+    for name, kind in KINDS.items():
+        fields = {field.name for field in dataclasses.fields(kind.type)}
+        assert fields == set(kind.attributes.values()), f"{name} changed, so the format must too"
+
+
+def test_no_class_name_is_in_a_file(path):
+    with np.load(path) as file:
+        assert b"GammaPoisson" not in file["header"].item()
+
+
+def test_a_subclass_that_was_saved_before_its_base_had_some_field_still_opens(path):
+    class Tagged(jn.GammaPoisson):
+        tag: str = "mine"
+
+    with np.load(SAVED / "gamma-poisson.npz") as file:
+        arrays = dict(file)
+    header = json.loads(arrays["header"].item())
+    header["model"] = {"class": "user:Tagged", "fields": header["model"]["fields"] | {"tag": "old"}}
+    with path.open("wb") as file:
+        np.savez(file, **arrays | {"header": np.array(json.dumps(header).encode())})
+    assert eqx.tree_equal(jn.load(path)[0], Tagged(tag="old"))
 
 
 def test_priors_bases_and_odd_names_survive(path):
@@ -100,7 +147,7 @@ def test_every_kind_of_damage_is_reported(path):
     [
         ({"jaxneuro_format": 3}, "format 3.*Upgrade"),
         ({"model": {"class": "user:Mine", "fields": {}}}, "define or import it first"),
-        ({"model": {"class": "GPFA", "fields": {}}}, "differs from that class"),
+        ({"model": {"kind": "gpfa", "fields": {}}}, "differs from that class"),
         ({"model": {"distribution": "kl_divergence", "fields": {}}}, "its header holds"),
         ({"model": {"array": "pickled"}}, "allow_pickle=False"),
     ],

@@ -135,10 +135,10 @@ def _counts_and_lengths(counts: Any, lengths: Any) -> tuple[Any, tuple[int, ...]
     num_trials, num_bins, num_neurons = counts.shape
     few_bins = num_neurons > max(5 * num_trials * num_bins, 50)
     if few_bins and (len(given_shape) == 2 or num_trials > 1):
-        mend = "Time comes first: pass counts.T. If the shape is right, pass counts[None]."
+        hint = "Time comes first: pass counts.T. If the shape is right, pass counts[None]."
         warn(
             f"counts has {num_neurons} neurons and only {num_bins} bins, so it looks transposed. "
-            + (mend if num_trials == 1 else "Give each trial as (time, neuron).")
+            + (hint if num_trials == 1 else "Give each trial as (time, neuron).")
         )
     if available is None:
         available = np.full(num_trials, num_bins)
@@ -150,8 +150,8 @@ def _counts_and_lengths(counts: Any, lengths: Any) -> tuple[Any, tuple[int, ...]
         raise ValueError(f"lengths has {len(lengths)} entries, but counts has {num_trials} trials.")
     if not is_traced(lengths):
         valid = (lengths >= 0) & (lengths <= available) & (lengths == np.floor(lengths))
-        mend = "Give a whole number of bins, no more than counts has in that trial."
-        refuse_entries("lengths", lengths, ~valid, mend, ("trial",))
+        hint = "Give a whole number of bins, no more than counts has in that trial."
+        refuse_entries("lengths", lengths, ~valid, hint, ("trial",))
         if not lengths.any():
             raise ValueError("lengths is 0 in every trial. At least one trial needs a bin.")
     return counts, given_shape, lengths.astype(np.int32)
@@ -175,8 +175,8 @@ def against_counts(name: str, values: Any, given_shape: tuple[int, ...], lengths
 
 def as_mask(observed: Any) -> Any:
     if observed.dtype != bool and not is_traced(observed):
-        mend = "Give True or False; a partly observed bin belongs in exposure=."
-        refuse_entries("observed", observed, (observed != 0) & (observed != 1), mend)
+        hint = "Give True or False; a partly observed bin belongs in exposure=."
+        refuse_entries("observed", observed, (observed != 0) & (observed != 1), hint)
     return observed.astype(bool, copy=False)
 
 
@@ -193,11 +193,11 @@ def _check_counts(counts: np.ndarray, real_valued: bool) -> None:
         refuse_entries("counts", counts, np.isinf(counts), "Use NaN for a missing entry.")
     if real_valued:
         return
-    mend = "Spike counts are whole and not negative. For other signals, pass real_valued=True."
+    hint = "Spike counts are whole and not negative. For other signals, pass real_valued=True."
     if counts.min() < 0:
-        refuse_entries("counts", counts, counts < 0, mend)
+        refuse_entries("counts", counts, counts < 0, hint)
     if counts.dtype.kind == "f":
-        refuse_entries("counts", counts, counts != np.floor(counts), mend)
+        refuse_entries("counts", counts, counts != np.floor(counts), hint)
 
 
 def _check_resolved(values: np.ndarray, seen: np.ndarray) -> None:
@@ -227,13 +227,13 @@ def _checked_exposure(exposure: Any, counts: Any, mask: Any, in_trial: Any) -> t
     if xp is not np:
         return exposure, mask
 
-    mend = "Give the observed fraction of the bin, from 0 to 1."
+    hint = "Give the observed fraction of the bin, from 0 to 1."
     is_fraction = (exposure >= 0) & (exposure <= 1.001)  # Leave room for the caller's rounding.
-    refuse_entries("exposure", exposure, ~is_fraction, mend)
+    refuse_entries("exposure", exposure, ~is_fraction, hint)
     if not exposure.all():
         if not is_traced(counts):
-            mend = "Its exposure is 0, so it can hold no spike. To hide it, use observed=."
-            refuse_entries("counts", counts, (exposure == 0) & (counts != 0), mend)
+            hint = "Its exposure is 0, so it can hold no spike. To hide it, use observed=."
+            refuse_entries("counts", counts, (exposure == 0) & (counts != 0), hint)
         mask = mask & (exposure > 0)
         needed = needed & (exposure > 0)
         exposure = np.where(needed, exposure, 1)

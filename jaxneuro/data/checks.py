@@ -26,7 +26,7 @@ def refuse_entries(
     name: str,
     values: np.ndarray,
     bad: Bool[np.ndarray, "..."],
-    mend: str,
+    hint: str,
     axes: tuple[str, ...] = ENTRY_AXES,
 ) -> None:
     """Raise if any entry is bad, naming the first."""
@@ -37,7 +37,7 @@ def refuse_entries(
     others = np.count_nonzero(bad) - 1
     more = f" (and at {others} more)" if others else ""
     value = np.broadcast_to(values, bad.shape)[index]
-    raise ValueError(f"{name} is {value} at {place}{more}. {mend}")
+    raise ValueError(f"{name} is {value} at {place}{more}. {hint}")
 
 
 def warn(message: str) -> None:
@@ -57,12 +57,12 @@ def check_size(name: str, size: Any, at_least: int = 1, at_most: int = 10**6) ->
         raise ValueError(f"{name} is {int(size):,}, above the limit of {at_most:,}.")
 
 
-def check_entries(what: str, shape: tuple[int, ...], mend: str) -> None:
+def check_entries(what: str, shape: tuple[int, ...], hint: str) -> None:
     """Refuse an array before the attempt to make it ends in a bare memory error."""
     if math.prod(shape) > MAX_ENTRIES:
         raise ValueError(
             f"{what} would hold {' × '.join(f'{size:,}' for size in shape)} numbers, above the "
-            f"limit of {MAX_ENTRIES:,}. {mend}"
+            f"limit of {MAX_ENTRIES:,}. {hint}"
         )
 
 
@@ -88,30 +88,33 @@ def checked_bin_width(bin_width: float) -> float:
     return width
 
 
-def positions_of(name: str, selection: Any, num_neurons: int) -> Int[np.ndarray, " selected"]:
+def positions_of(
+    name: str, selection: Any, size: int, noun: str = "neuron"
+) -> Int[np.ndarray, " selected"]:
     """Column positions from positions, a slice or a boolean mask. They must be distinct."""
     if isinstance(selection, slice):
-        selection = np.arange(num_neurons)[selection]
+        selection = np.arange(size)[selection]
     positions = np.atleast_1d(np.asarray(selection))
     if positions.dtype == bool:
-        if positions.shape != (num_neurons,):
+        if positions.shape != (size,):
             raise ValueError(
-                f"{name} is a mask of shape {positions.shape}, but there are {num_neurons} neurons."
+                f"{name} is a mask of shape {positions.shape}, but there are {size} {noun}s."
             )
         positions = np.flatnonzero(positions)
     if positions.size == 0:
-        raise ValueError(f"{name} selects no neurons. Give at least one column position.")
-    mend = "Give column positions or a boolean mask, such as np.isin(data.unit_ids, ids)."
+        raise ValueError(f"{name} selects no {noun}s. Give at least one column position.")
+    example = ", such as np.isin(data.unit_ids, ids)" if noun == "neuron" else ""
+    hint = f"Give column positions or a boolean mask{example}."
     if positions.ndim != 1 or positions.dtype.kind not in "iu":
-        raise ValueError(f"{name} is not a list of whole numbers. {mend}")
-    outside = positions[(positions < 0) | (positions >= num_neurons)]
+        raise ValueError(f"{name} is not a list of whole numbers. {hint}")
+    outside = positions[(positions < 0) | (positions >= size)]
     if outside.size:
         raise ValueError(
-            f"{name} has {outside[0]}, which is out of range for {num_neurons} neurons. {mend}"
+            f"{name} has {outside[0]}, which is out of range for {size} {noun}s. {hint}"
         )
     values, repeats = np.unique(positions, return_counts=True)
     if (repeats > 1).any():
-        raise ValueError(f"{name} has {values[repeats > 1][0]} repeated. List each neuron once.")
+        raise ValueError(f"{name} has {values[repeats > 1][0]} repeated. List each {noun} once.")
     return positions
 
 

@@ -52,8 +52,8 @@ def aligned_inputs(
     if has_gaps := mask is not None and mask.ndim == 3:
         seen = seen & xp.asarray(mask).any(-1, keepdims=True)
     if not is_traced(inputs, seen):
-        mend = "Fill it in, or mark that bin as missing with observed=."
-        refuse_entries("inputs", inputs, seen & ~finite, mend, ("trial", "bin", "feature"))
+        hint = "Fill it in, or mark that bin as missing with observed=."
+        refuse_entries("inputs", inputs, seen & ~finite, hint, ("trial", "bin", "feature"))
     given = seen | (in_trial & finite)
     inputs = xp.where(given, inputs, 0)
     if has_gaps:

@@ -13,7 +13,7 @@ from jaxneuro.io.readers.files import read_spikes
 from jaxneuro.spike_times.spikes import Spikes
 
 
-class Source(NamedTuple):
+class Download(NamedTuple):
     name: str
     url: str
     sha256: str
@@ -33,17 +33,17 @@ class Source(NamedTuple):
 
 
 _DANDI = "https://dandiarchive.s3.amazonaws.com/blobs"
-MC_MAZE = Source(
+MC_MAZE = Download(
     "sub-Jenkins_ses-full_desc-test_ecephys.nwb",
     f"{_DANDI}/faf/1f3/faf1f307-a06d-464c-8700-a659ab94ce2a",
     "ad802feb85beb41660550ee9820ad42e9e591dd61c10d401d1cf2eab3ab5de10",
 )
-MC_MAZE_SMALL = Source(
+MC_MAZE_SMALL = Download(
     "sub-Jenkins_ses-small_desc-test_ecephys.nwb",
     f"{_DANDI}/118/a0f/118a0fea-39e2-4e85-b01d-a72df466f266",
     "ca8a0bef5f189eafb9db1961d617e065cb461360718fde1c16a538922a6fa5fe",
 )
-STEVENSON_M1 = Source(
+STEVENSON_M1 = Download(
     "m1_stevenson_2011.mat",
     "https://raw.githubusercontent.com/KordingLab/spykesML/"
     "ff2b1830ae07909e5f1a0811445ca3fd5732dc6f/data/m1_stevenson_2011.mat",

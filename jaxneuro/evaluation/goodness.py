@@ -150,9 +150,9 @@ def _checked(
         raise ValueError("The data are real-valued, but this measure of fit needs spike counts.")
     expected = checked_predictions(expected, data)
     if family == "bernoulli" and not is_traced(expected, observed := data.observed, data):
-        mend = "A Bernoulli bin holds at most one spike. Use narrower bins or another family."
+        hint = "A Bernoulli bin holds at most one spike. Use narrower bins or another family."
         for name, values in {"counts": data.counts, "expected_counts": expected}.items():
-            refuse_entries(name, np.asarray(values), np.asarray((values > 1) & observed), mend)
+            refuse_entries(name, np.asarray(values), np.asarray((values > 1) & observed), hint)
     sizes = as_float(np.inf if dispersion is None else dispersion)
     positive = is_traced(sizes) or (np.asarray(sizes) > 0).all()
     if sizes.shape not in ((), (data.num_neurons,)) or not positive:

@@ -111,13 +111,13 @@ def _partition(
     num_blocks = _blocks_per_trial(data, dealer.period, block_duration)
     if (cut := attempt(num_blocks)) is not None:
         return cut
-    found, mend = f"The data make only {num_blocks.sum()} blocks", "Use more data or narrower bins"
+    found, hint = f"The data make only {num_blocks.sum()} blocks", "Use more data or narrower bins"
     if group is not None:
-        found, mend = f"group has only {groups.max() + 1} values", "Group by another column"
+        found, hint = f"group has only {groups.max() + 1} values", "Group by another column"
     elif block_duration is not None:
-        mend = "Shorten block_duration"
+        hint = "Shorten block_duration"
     raise ValueError(
-        f"{found}, too few for this split. {mend}, or ask for a larger test_fraction or fewer "
+        f"{found}, too few for this split. {hint}, or ask for a larger test_fraction or fewer "
         "folds."
     )
 

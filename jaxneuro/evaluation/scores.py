@@ -78,8 +78,8 @@ def checked_predictions(expected: Any, data: Trials) -> Float[Array, "trial time
     if not is_traced(expected):
         invalid = ~np.isfinite(expected) | (expected < 0)
         if invalid.any() and not is_traced(exposure := data.exposure):
-            mend = "Give finite expected counts that are not negative, not their logarithms."
-            refuse_entries(name, expected, invalid & (to_host(exposure) > 0), mend)
+            hint = "Give finite expected counts that are not negative, not their logarithms."
+            refuse_entries(name, expected, invalid & (to_host(exposure) > 0), hint)
     return as_float(expected)
 
 

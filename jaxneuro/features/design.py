@@ -14,7 +14,7 @@ from jaxneuro.data.checks import check_entries, listed, warn
 from jaxneuro.data.padding import as_array
 from jaxneuro.data.trials import Trials
 from jaxneuro.features.curves import Curve, curve_of, params_of
-from jaxneuro.features.groups import Group, build_inputs, learn_group
+from jaxneuro.features.groups import FeatureGroup, build_inputs, learn_group
 from jaxneuro.features.terms import Covariate, Sampled, Term, Tuning
 from jaxneuro.numerics.tracing import as_float, full_precision, is_traced
 
@@ -25,7 +25,7 @@ class Design(eqx.Module):
     """How covariates become features, fixed by the training data. Build one with `jn.design`."""
 
     names: tuple[str, ...] = eqx.field(static=True)
-    parts: tuple[Group, ...]
+    parts: tuple[FeatureGroup, ...]
 
     @property
     def groups(self) -> dict[str, int]:
@@ -171,8 +171,8 @@ def design(
             sampled, origin = term.sampled(term.values, data)
             recipe = replace(term, values=None)
             num_columns += sampled[0].shape[-1] * recipe.num_columns(data.bin_width)
-            mend = "Use a basis, fewer lags or wider bins."
-            check_entries("The features", (used.size, num_columns), mend)
+            hint = "Use a basis, fewer lags or wider bins."
+            check_entries("The features", (used.size, num_columns), hint)
             part = learn_group(recipe, sampled, used, data.bin_width, standardize)
         parts.append(replace(part, origin=origin))
         samples.append(sampled)

@@ -16,7 +16,7 @@ from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import as_float
 
 
-class Group(eqx.Module):
+class FeatureGroup(eqx.Module):
     """A term, without its values, and its training statistics. Inputs are (raw − offset) / scale.
 
     A channel's columns share one scale. Separate ones would bend a smoothness prior, and would
@@ -58,7 +58,7 @@ def learn_group(
     used: Bool[Array, "trial time"],
     bin_width: float,
     standardize: bool,
-) -> Group:
+) -> FeatureGroup:
     values, known = sampled
     lags, _ = term.kernels(bin_width)
     if (nearest := abs(lags).min()) >= used.shape[1]:
@@ -71,12 +71,12 @@ def learn_group(
     mean = weighted_mean(raw, used)
     variance = weighted_mean((raw - mean[None, None]) ** 2, used).mean(-1, keepdims=True)
     scale = jnp.sqrt(jnp.where((variance == 0) | (not standardize), 1, variance))
-    return Group(term, bin_width, stand_in, mean, mean * standardize, scale)
+    return FeatureGroup(term, bin_width, stand_in, mean, mean * standardize, scale)
 
 
 @compiled
 def build_inputs(
-    groups: Sequence[Group], samples: Sequence[Sampled], in_trial: Bool[Array, "trial time"]
+    groups: Sequence[FeatureGroup], samples: Sequence[Sampled], in_trial: Bool[Array, "trial time"]
 ) -> Float[Array, "trial time feature"]:
     blocks = []
     for group, sampled in zip(groups, samples, strict=True):

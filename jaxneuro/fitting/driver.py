@@ -49,15 +49,15 @@ def fit(
         data: The training data.
         key: Chooses the starting point. By default, a fixed one.
         init: A `Fit` or parameters to start from instead.
-        max_steps: The most steps to take. By default, the model's `default_max_steps`.
+        max_steps: The most steps to take. By default, `model.solver.max_steps`.
         tol: Stop when the estimated remaining gain, in nats per observed entry, is below this.
-            0 means "to rounding". By default, the model's `default_tol`, or 1e-7 of it in float64.
+            0 means "to rounding". By default, `model.solver.tol`, or 1e-7 of it in float64.
         unroll: Differentiate the steps taken, rather than the fixed point that they reached.
-        accelerate: Use the model's fastest search. False repeats its plain `step`.
+        accelerate: Use the model's solver. False repeats its plain `step`.
         progress: Show a progress bar. By default, for long fits on a terminal or in a notebook.
         checkpoint: A file that holds the fit so far. The same call goes on from it.
     """
-    problem = pose(model, data, init, max_steps, tol, accelerate, unroll)
+    problem = problem_of(model, data, init, max_steps, tol, accelerate, unroll)
     key = as_key(key)
     if is_transformed(problem, key):
         if checkpoint is not None:
@@ -77,26 +77,27 @@ def fit(
     return result
 
 
-def pose(
+def problem_of(
     model: Model, data: Trials, init: Any, max_steps: Any, tol: Any, accelerate: bool, unroll: bool
 ) -> Problem:
     """Check the arguments of a fit, and fill in the model's defaults."""
     if not isinstance(model, Model):
         raise TypeError(f"model must be a model, such as jn.PoissonHMM(4), but is {model!r}.")
     Programs.release_if_crowded()
-    checkpoint = init.checkpoint if isinstance(init, Fit) and model.keeps_checkpoint else None
+    solver = model.solver
+    checkpoint = init.checkpoint if isinstance(init, Fit) and solver.keeps_checkpoint else None
     init = _starting_params(init)
     model.check(data, init)
     data = as_seen_by(init, data)
     if not model.takes_inputs and data.inputs is not None and data.inputs.size:
         warn(
-            f"{type(model).__name__} ignores data.inputs. The GLM, the PLDS and LFADS use them. "
-            "To fit without them, pass data.with_inputs(None)."
+            f"{type(model).__name__} ignores data.inputs. A latent model uses them if it is given "
+            "covariates=True. To fit without them, pass data.with_inputs(None)."
         )
-    max_steps = model.default_max_steps if max_steps is None else max_steps
+    max_steps = solver.max_steps if max_steps is None else max_steps
     check_size("max_steps", max_steps, at_least=0, at_most=MAX_STEPS)
     if tol is None:
-        tol = model.default_tol * (_FLOAT64_TOL_FACTOR if float_dtype() == np.float64 else 1)
+        tol = solver.tol * (_FLOAT64_TOL_FACTOR if float_dtype() == np.float64 else 1)
     if np.ndim(tol):
         raise ValueError(f"tol must be one number, but has shape {np.shape(tol)}.")
     check_at_least("tol", tol, 0)
@@ -106,7 +107,7 @@ def pose(
         warn_of_duplicates(data)
     # Arrays made before a switch of precision would change type inside the loop.
     model, data, init, checkpoint = jax.tree.map(_in_precision, (model, data, init, checkpoint))
-    accelerate = accelerate and (model.unrolls_advance or not unroll)
+    accelerate = accelerate and (solver.differentiable or not unroll)
     return Problem(model, data, init, checkpoint, as_float(tol), int(max_steps), accelerate)
 
 

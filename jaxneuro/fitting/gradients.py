@@ -16,10 +16,11 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from jaxneuro.data.trials import Trials
 from jaxneuro.fitting import loop
 from jaxneuro.fitting.loop import Problem
-from jaxneuro.models.protocol import Model, State
+from jaxneuro.models.protocol import Model
 from jaxneuro.numerics import krylov
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import full_precision
+from jaxneuro.solvers.protocol import State
 from jaxneuro.solvers.result import Fit
 
 
@@ -31,9 +32,9 @@ def differentiable_fit(problem: Problem, key: PRNGKeyArray, unroll: bool) -> Fit
 @eqx.filter_custom_vjp
 @full_precision
 def _implicit(problem: Problem, key: PRNGKeyArray) -> tuple[Fit, State]:
-    search, constants = loop.begin(problem, key)
-    search = loop.run_until(problem, constants, search, problem.max_steps + 1)
-    return loop.finish(problem, constants, search), search.kept
+    carry, constants = loop.begin(problem, key)
+    carry = loop.run_until(problem, constants, carry, problem.max_steps + 1)
+    return loop.finish(problem, constants, carry), carry.kept
 
 
 @_implicit.def_fwd
@@ -63,10 +64,10 @@ def _implicit_backward(
 
     def stepped(point: Array, varied: Problem) -> Array:
         model, state, data = at(point, varied)
-        following, info = model.fixed_point(state, data)
+        following, info = model.solver.fixed_point(model, state, data)
         # An objective that nothing uses is left out, with its log factorials.
         objective = 0 if cotangents[0].objective is None else info.objective
-        return jnp.append(objective, _flat(loop.essence(following)))
+        return jnp.append(objective, _flat(loop.fixed_point_state(following)))
 
     def finalized(point: Array, varied: Problem) -> Any:
         model, state, data = at(point, varied)
@@ -91,8 +92,8 @@ def _implicit_backward(
 @eqx.filter_custom_vjp
 @full_precision
 def _unrolled(problem: Problem, key: PRNGKeyArray) -> Fit:
-    search, constants = loop.begin(problem, key)
-    return loop.finish(problem, constants, loop.run_unrolled(problem, constants, search))
+    carry, constants = loop.begin(problem, key)
+    return loop.finish(problem, constants, loop.run_unrolled(problem, constants, carry))
 
 
 @_unrolled.def_fwd

@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxneuro.fitting import loop
 from jaxneuro.fitting.lanes import Lanes
-from jaxneuro.fitting.loop import Constants, Search
+from jaxneuro.fitting.loop import Carry, Constants
 from jaxneuro.fitting.sharding import of_each_process
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import as_float, to_device
@@ -31,7 +31,7 @@ class Run:
         self, lanes: Lanes, keys: PRNGKeyArray, progress: bool | None, label: str = ""
     ) -> None:
         self.lanes = lanes
-        self.search, self.constants = _begin(lanes, keys)
+        self.carry, self.constants = _begin(lanes, keys)
         self.num_tried, self.elapsed = 0, 0.0
         self._chunk, self._seconds = 1, _SECONDS_PER_CHUNK[0]
         self._bar = _progress_bar(f"{type(lanes.problem.model).__name__}{label}", progress)
@@ -46,33 +46,33 @@ class Run:
 
     @property
     def running(self) -> bool:
-        return bool((np.asarray(self.search.status) == Status.RUNNING).any())
+        return bool((np.asarray(self.carry.status) == Status.RUNNING).any())
 
     def take_chunk(self, limit: float = np.inf) -> None:
         """Step for a moment, but try no more than `limit` states in all."""
         started, target = time.perf_counter(), int(min(self.num_tried + self._chunk, limit))
-        self.search = _run_until(self.lanes, self.constants, self.search, np.array(target))
-        objective = np.fmax.reduce(np.asarray(self.search.objective), axis=None)
+        self.carry = _run_until(self.lanes, self.constants, self.carry, np.array(target))
+        objective = np.fmax.reduce(np.asarray(self.carry.objective), axis=None)
         # All processes must make the same calls, so all take the slowest's pace.
-        seconds = float(of_each_process(time.perf_counter() - started, self.search).max())
+        seconds = float(of_each_process(time.perf_counter() - started, self.carry).max())
         speed = (target - self.num_tried) / seconds
         self.num_tried, self.elapsed = target, self.elapsed + seconds
         self._bar.set_postfix_str(f"objective {objective:.7g}", refresh=False)
-        self._bar.update(int(np.asarray(self.search.num_tried).max()) - 1 - self._bar.n)
+        self._bar.update(int(np.asarray(self.carry.num_tried).max()) - 1 - self._bar.n)
         self._chunk = int(np.clip(speed * self._seconds, 1, 32 * self._chunk))
         self._seconds = min(2 * self._seconds, _SECONDS_PER_CHUNK[1])
 
     def take_up(self, fit: Fit) -> None:
         """Count on from an unfinished fit, at whose last state this run began."""
         self.num_tried = int(fit.num_steps)
-        self.search = self.search._replace(
+        self.carry = self.carry._replace(
             objective=as_float(fit.objective),
-            trace=as_float(np.resize(fit.trace, self.search.trace.shape)),
+            trace=as_float(np.resize(fit.trace, self.carry.trace.shape)),
             num_tried=to_device(fit.num_steps, np.int32),
         )
 
     def result(self) -> Fit:
-        return _finish(self.lanes, self.constants, self.search)
+        return _finish(self.lanes, self.constants, self.carry)
 
 
 def run_interactively(
@@ -98,23 +98,21 @@ def _progress_bar(label: str, progress: bool | None) -> Any:
 
 
 @compiled
-def _begin(lanes: Lanes, keys: PRNGKeyArray) -> tuple[Search, Constants]:
-    search, constants = loop.begin(lanes.problem, keys if lanes.layout is None else keys[0])
+def _begin(lanes: Lanes, keys: PRNGKeyArray) -> tuple[Carry, Constants]:
+    carry, constants = loop.begin(lanes.problem, keys if lanes.layout is None else keys[0])
     if lanes.layout is not None:
-        search = lanes.map(lambda problem, key: loop.begin(problem, key)[0], keys)
+        carry = lanes.map(lambda problem, key: loop.begin(problem, key)[0], keys)
     # This body runs only for a new kind of fit, which will need the other two programs as well.
-    _run_until.prepare(lanes, constants, search, np.array(0))
-    _finish.prepare(lanes, constants, search)
-    return search, constants
+    _run_until.prepare(lanes, constants, carry, np.array(0))
+    _finish.prepare(lanes, constants, carry)
+    return carry, constants
 
 
 @compiled
-def _run_until(lanes: Lanes, constants: Constants, search: Search, num_tried: Any) -> Search:
-    return lanes.map(
-        lambda problem, one: loop.run_until(problem, constants, one, num_tried), search
-    )
+def _run_until(lanes: Lanes, constants: Constants, carry: Carry, num_tried: Any) -> Carry:
+    return lanes.map(lambda problem, one: loop.run_until(problem, constants, one, num_tried), carry)
 
 
 @compiled
-def _finish(lanes: Lanes, constants: Constants, search: Search) -> Fit:
-    return lanes.map(lambda problem, one: loop.finish(problem, constants, one), search)
+def _finish(lanes: Lanes, constants: Constants, carry: Carry) -> Fit:
+    return lanes.map(lambda problem, one: loop.finish(problem, constants, one), carry)

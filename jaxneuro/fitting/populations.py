@@ -18,17 +18,18 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxneuro.data.checks import check_size, warn
 from jaxneuro.data.trials import Trials
-from jaxneuro.fitting.driver import as_key, pose
+from jaxneuro.fitting.driver import as_key, problem_of
 from jaxneuro.fitting.interactive import Run
 from jaxneuro.fitting.lanes import Lanes, layout_of, with_settings
-from jaxneuro.fitting.loop import Constants, Search
-from jaxneuro.fitting.restarts import merits
+from jaxneuro.fitting.loop import Carry, Constants
+from jaxneuro.fitting.restarts import ranking_objectives
 from jaxneuro.fitting.sharding import Devices, choosing_devices
 from jaxneuro.models.ensemble import Ensemble
 from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import as_float, is_transformed
 from jaxneuro.solvers.result import ConvergenceWarning, Fit, Status
+from jaxneuro.solvers.stochastic_gradient import StochasticGradient
 
 _LARGEST_CHANGE = 1.5
 
@@ -52,7 +53,7 @@ class Population(eqx.Module):
 
     def best(self) -> tuple[Model, Fit]:
         """The best member: its model, with its last hyperparameters, and its fit."""
-        winner = merits(self.fits).argmax()
+        winner = ranking_objectives(self.fits).argmax()
         settings = {name: values[-1, winner] for name, values in self.settings.items()}
         fit = jax.tree.map(lambda leaf: leaf[winner], self.fits)
         return with_settings(self.model, settings), fit
@@ -61,8 +62,8 @@ class Population(eqx.Module):
         """A model and parameters that average the best members, by default a quarter of all."""
         size = max(self.scores.shape[1] // 4, 2) if size is None else size
         check_size("size", size)
-        merit = np.asarray(merits(self.fits))
-        chosen = np.argsort(-merit)[: min(size, max(np.isfinite(merit).sum(), 1))]
+        objectives = np.asarray(ranking_objectives(self.fits))
+        chosen = np.argsort(-objectives)[: min(size, max(np.isfinite(objectives).sum(), 1))]
         return Ensemble(self.model), jax.tree.map(lambda leaf: leaf[chosen], self.fits.params)
 
     def __repr__(self) -> str:
@@ -89,13 +90,13 @@ def fit_population(
         model: The first member starts with its hyperparameters, and the others at random.
         size: The number of members.
         ranges: `(low, high)` for each hyperparameter to vary, on a log scale. By default, the
-            model's `search_ranges`.
+            solver's `search_ranges`.
         num_rounds: The schedule is cut into this many. 1 gives a plain random search.
         batch_size, devices: As in `jn.fit_restarts`. Other arguments are those of `jn.fit`.
     """
     check_size("size", size)
     check_size("num_rounds", num_rounds)
-    problem, key = pose(model, data, None, None, None, True, False), as_key(key)
+    problem, key = problem_of(model, data, None, None, None, True, False), as_key(key)
     if is_transformed(problem, key):
         raise TypeError(
             "fit_population compiles its own rounds. Call it outside jit, vmap or grad."
@@ -119,16 +120,16 @@ def fit_population(
                 run.take_chunk(end)
             if not run.running:
                 break
-            latest = np.asarray(_scores(run.lanes, run.constants, run.search))
-            parents = _parents(latest, np.asarray(run.search.objective), random)
+            latest = np.asarray(_scores(run.lanes, run.constants, run.carry))
+            parents = _parents(latest, np.asarray(run.carry.objective), random)
             changes = np.log(_LARGEST_CHANGE) * random.uniform(-1, 1, values.shape)
             explored = np.exp(np.clip(np.log(values[parents].clip(1e-30)) + changes, lows, highs))
             values = np.where((parents != np.arange(size))[:, None], explored, values)
-            run.search = _inherited(run.search, parents)
+            run.carry = _inherited(run.carry, parents)
             run.lanes = replace(lanes, settings=settings_of(values))
             history.append((values, parents))
             scores.append(latest)
-    scores.append(np.asarray(_scores(run.lanes, run.constants, run.search)))
+    scores.append(np.asarray(_scores(run.lanes, run.constants, run.carry)))
     all_values, all_parents = map(np.stack, zip(*history, strict=True))
     population = Population(
         model, run.result(), settings_of(all_values), as_float(scores), jnp.asarray(all_parents)
@@ -145,12 +146,12 @@ def fit_population(
 
 
 def _checked_ranges(model: Model, ranges: Mapping | None) -> dict[str, tuple[float, float]]:
-    if not model.search_ranges:
+    if not isinstance(solver := model.solver, StochasticGradient):
         raise TypeError(
             f"{type(model).__name__} is not judged on validation data as it trains. "
             "Choose its settings with jn.cross_validate."
         )
-    ranges = dict(model.search_ranges if ranges is None else ranges)
+    ranges = dict(solver.search_ranges if ranges is None else ranges)
     tunable = [name for name, value in vars(model).items() if eqx.is_inexact_array(value)]
     if not ranges or not ranges.keys() <= set(tunable):
         raise ValueError(f"ranges names {list(ranges)}. Choose from {tunable}.")
@@ -172,13 +173,13 @@ def _parents(latest: np.ndarray, best: np.ndarray, random: np.random.Generator) 
 
 
 @compiled
-def _scores(lanes: Lanes, constants: Constants, search: Search) -> Float[Array, " member"]:
+def _scores(lanes: Lanes, constants: Constants, carry: Carry) -> Float[Array, " member"]:
     def of_member(problem: Any, state: Any) -> Array:
-        return problem.model.validation_score(replace(state, cache=constants.cache), problem.data)
+        return problem.solver.validation_score(replace(state, cache=constants.cache), problem.data)
 
-    return lanes.map(of_member, search.candidate)
+    return lanes.map(of_member, carry.candidate)
 
 
 @jax.jit
-def _inherited(search: Search, parents: Int[Array, " member"]) -> Search:
-    return jax.tree.map(lambda leaf: leaf[parents], search)
+def _inherited(carry: Carry, parents: Int[Array, " member"]) -> Carry:
+    return jax.tree.map(lambda leaf: leaf[parents], carry)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import check_entries, check_size, warn
 from jaxneuro.data.trials import Trials
-from jaxneuro.fitting.driver import as_key, pose
+from jaxneuro.fitting.driver import as_key, problem_of
 from jaxneuro.fitting.gradients import differentiable_fit
 from jaxneuro.fitting.interactive import run_interactively
 from jaxneuro.fitting.lanes import Lanes, layout_of
@@ -19,6 +19,7 @@ from jaxneuro.fitting.sharding import Devices, choosing_devices
 from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import is_transformed
+from jaxneuro.solvers.line_search import rounding
 from jaxneuro.solvers.result import ConvergenceWarning, Fit, Status
 
 
@@ -49,7 +50,7 @@ def fit_restarts(
             number need not divide evenly. Other arguments are those of `jn.fit`.
     """
     check_size("num_restarts", num_restarts)
-    problem = pose(model, data, None, max_steps, tol, accelerate, unroll)
+    problem = problem_of(model, data, None, max_steps, tol, accelerate, unroll)
     check_entries("The traces", (num_restarts, problem.max_steps), "Lower max_steps.")
     keys = jax.random.split(as_key(key), num_restarts)
     layout = layout_of(problem, batch_size, devices)
@@ -89,16 +90,16 @@ def best(fits: Fit) -> Fit:
 
 @compiled
 def _best(fits: Fit) -> Fit:
-    winner = merits(fits).argmax()
+    winner = ranking_objectives(fits).argmax()
     return jax.tree.map(lambda leaf: leaf[winner], fits)
 
 
-def merits(fits: Fit) -> Float[Array, " restart"]:
+def ranking_objectives(fits: Fit) -> Float[Array, " restart"]:
     """The objectives by which to rank fits: −∞ for one that failed, unless all did."""
     usable = (~fits.failed | fits.failed.all()) & jnp.isfinite(fits.objective)
     # Restarts at one optimum tie to rounding, and then one that converged should win.
-    rounding = 4 * jnp.finfo(fits.objective.dtype).eps * jnp.abs(fits.objective)
-    return jnp.where(usable, fits.objective + jnp.where(fits.converged, rounding, 0), -jnp.inf)
+    bonus = jnp.where(fits.converged, 4 * rounding(fits.objective, 0), 0)
+    return jnp.where(usable, fits.objective + bonus, -jnp.inf)
 
 
 @compiled

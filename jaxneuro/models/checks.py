@@ -1,9 +1,67 @@
-"""Checks of hyperparameters, which raise before anything compiles."""
+"""Checks of hyperparameters and parameters, which raise before anything compiles."""
 
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 from jaxtyping import Array
 
 from jaxneuro.data.checks import warn
 from jaxneuro.data.trials import Trials
+from jaxneuro.numerics.tracing import is_traced
+
+_DOMAINS = {
+    "finite": lambda values: True,
+    "non-negative": lambda values: (values >= 0).all(),
+    "positive": lambda values: (values > 0).all(),
+    "probabilities that sum to 1": lambda values: (
+        (values >= 0).all() and (abs(values.sum(-1) - 1) < 1e-4).all()
+    ),
+    "positive definite": lambda values: np.linalg.eigvalsh(values).min() > 0,
+}
+
+
+class Axes(NamedTuple):
+    """A parameter's axes, as in jaxtyping, and what its values must be."""
+
+    names: str
+    domain: str = "finite"
+
+
+def check_arrays(
+    owner: str, arrays: Mapping[str, Any], parameters: Mapping[str, Axes], sizes: Mapping[str, int]
+) -> None:
+    """Shapes and, of concrete covariances, that they are positive definite."""
+    for name, axes in parameters.items():
+        if (values := arrays.get(name)) is None:
+            continue
+        names, found = axes.names.split(), np.shape(values)
+        shape = tuple(sizes.get(axis, found[0] if found else 1) for axis in names)
+        if found != shape and not (name.startswith("input_") and found == (*shape[:-1], 0)):
+            hint = "From a batch of restarts, take one fit with jn.best."
+            if len(found) == len(shape):
+                of_inputs = "Give the data the inputs of the fit, with data.with_inputs."
+                hint = of_inputs if "feature" in names else "Give each model its own fit."
+            raise ValueError(
+                f"{name} in {owner} has shape {found}, but the model and the data need "
+                f"({', '.join(names)}) = {shape}. {hint}"
+            )
+        covariance = axes.domain == "positive definite" and not is_traced(values)
+        if covariance and np.isfinite(np.asarray(values)).all():
+            check_domains(owner, {name: values}, parameters)
+
+
+def check_domains(owner: str, arrays: Mapping[str, Any], parameters: Mapping[str, Axes]) -> None:
+    """A wrong shape is left to `check_arrays`, which can say what it should be."""
+    for name, values in arrays.items():
+        names, domain = parameters[name].names.split(), parameters[name].domain
+        lengths = set(zip(names, np.shape(values), strict=False))
+        if is_traced(values) or np.ndim(values) != len(names) or len(lengths) != len({*names}):
+            continue
+        if not np.isfinite(host := np.asarray(values, float)).all():
+            raise ValueError(f"{name} in {owner} is not finite.")
+        if not _DOMAINS[domain](host):
+            raise ValueError(f"{name} in {owner} is not {domain}.")
 
 
 def check_fewer_latents(num_latents: int, data: Trials) -> None:

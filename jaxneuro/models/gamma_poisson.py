@@ -5,6 +5,7 @@ count ~ Poisson(rate × observed seconds in the bin)
 rate | counts ~ Ga(concentration + spikes, rate + observed seconds)
 """
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -16,9 +17,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxneuro.data.checks import check_at_least
 from jaxneuro.data.times import seconds_if_timed
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.checks import check_broadcasts
+from jaxneuro.likelihoods.poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE, Poisson
+from jaxneuro.models.checks import Axes, check_broadcasts
+from jaxneuro.models.classical import ClassicalModel
 from jaxneuro.models.distributions import distributions
-from jaxneuro.models.protocol import Info, Model, Params, State, checked, sample_counts
+from jaxneuro.models.protocol import Params, checked
 from jaxneuro.numerics.densities import (
     gamma_log_density,
     poisson_log_pmf,
@@ -27,10 +30,8 @@ from jaxneuro.numerics.densities import (
     update_gain,
 )
 from jaxneuro.numerics.tracing import as_float, is_traced
-
-# A tenth of a spike in a hundredth of a second: negligible, yet a silent unit's rate is positive.
-DEFAULT_CONCENTRATION = 1.1
-DEFAULT_RATE = 0.01
+from jaxneuro.solvers.em import EM
+from jaxneuro.solvers.protocol import Info, Solver, State
 
 
 def as_duration(rate: Any) -> Float[Array, "..."]:
@@ -48,12 +49,13 @@ class GammaPoissonParams(Params):
         return self.rates.shape[-1]
 
 
-class GammaPoisson(Model):
+class GammaPoisson(ClassicalModel):
     """Independent Poisson neurons with constant rates. The fit is the posterior mode.
 
     Args:
         concentration: The prior's shape: one number, or one for each neuron.
         rate: The prior's rate, in seconds. `concentration=1, rate=0` gives maximum likelihood.
+        frozen: Values by parameter name, which a fit leaves as they are. See `freeze`.
     """
 
     concentration: Float[Array, "*#neuron"] = eqx.field(
@@ -62,13 +64,20 @@ class GammaPoisson(Model):
     rate: Float[Array, "*#neuron"] = eqx.field(converter=as_duration, default=DEFAULT_RATE)
 
     params_class: ClassVar = GammaPoissonParams
-    default_max_steps: ClassVar[int] = 5
+    parameters: ClassVar = {"rates": Axes("neuron", "non-negative")}
     is_encoding: ClassVar[bool] = True
     takes_inputs: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         check_at_least("concentration", self.concentration, 0, strictly=True)
         check_at_least("rate", self.rate, 0)
+
+    @property
+    def solver(self) -> Solver:
+        return EM(max_steps=5)
+
+    def resume(self, params: GammaPoissonParams, data: Trials) -> State:
+        return State(replace(params, **self.frozen))
 
     def check(self, data: Trials, params: Any = None) -> None:
         super().check(data, params)
@@ -79,7 +88,7 @@ class GammaPoisson(Model):
     def init(self, data: Trials, *, key: PRNGKeyArray | None = None) -> State:
         concentration, rate = self._update_prior(data)
         mode = safe_divide(jnp.maximum(concentration - 1, 0), rate, 0)
-        return State(GammaPoissonParams(mode, bin_width=data.bin_width))
+        return self.resume(GammaPoissonParams(mode, bin_width=data.bin_width), data)
 
     @checked
     def step(self, state: State, data: Trials) -> tuple[State, Info]:
@@ -114,7 +123,8 @@ class GammaPoisson(Model):
     def sample(
         self, params: GammaPoissonParams, *, key: PRNGKeyArray, like: Trials
     ) -> tuple[None, Trials]:
-        return None, sample_counts(key, self.predict(params, like), like)
+        counts = Poisson().sample(key, self.predict(params, like), like.exposure)
+        return None, like.with_counts(counts)
 
     def posterior(self, data: Trials) -> Any:
         """The posterior over the rates in spikes per second, as a `tfd.Gamma`."""
@@ -171,4 +181,4 @@ def spikes_and_seconds(data: Trials) -> tuple[Float[Array, " neuron"], Float[Arr
 
 def constant_log_likelihood(rates: Float[Array, " neuron"], data: Trials) -> Float[Array, ""]:
     """The log-likelihood of constant rates. Unobserved entries, 0 in both terms, add nothing."""
-    return poisson_log_pmf(data.counts, rates[None, None] * data.bin_width * data.exposure).sum()
+    return Poisson().log_prob(data.counts, rates[None, None] * data.bin_width, data.exposure).sum()

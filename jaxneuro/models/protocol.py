@@ -1,4 +1,4 @@
-"""What every model provides, and what the driver may ask of it."""
+"""What every model provides."""
 
 import abc
 import functools
@@ -7,14 +7,15 @@ from dataclasses import replace
 from typing import Any, ClassVar, cast
 
 import equinox as eqx
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.inputs import Origin
 from jaxneuro.data.times import as_time, has_time_unit
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.printing import short_repr
 from jaxneuro.numerics.programs import compiled
-from jaxneuro.numerics.sampling import sample_poisson
+from jaxneuro.solvers.em import EM
+from jaxneuro.solvers.protocol import Info, Solver, State
 
 
 class Params(eqx.Module):
@@ -41,44 +42,6 @@ def as_seen_by(params: Any, data: Trials) -> Trials:
     return data.with_input_origin(params.input_origin) if isinstance(params, InputParams) else data
 
 
-class State(eqx.Module):
-    """Where a fit stands between steps.
-
-    Attributes:
-        params: The parameters.
-        posterior: An approximate posterior, or an average, that each step refines. It is part of
-            the fixed point.
-        optimizer: History that only speeds the search, such as curvature or momentum.
-        cache: Statistics of the data, which no step changes.
-    """
-
-    params: Any
-    posterior: Any = None
-    optimizer: Any = None
-    cache: Any = None
-
-
-class Info(eqx.Module):
-    """What a step reports about the state that it was given.
-
-    Attributes:
-        objective: What the fit maximises, in nats.
-        gain: What the step gains, computed without subtracting two totals. From successive gains
-            the driver estimates what remains. Without it, the driver watches the parameters.
-        remaining: The gain that remains, if the model knows it. This replaces the driver's
-            estimate, and so sets the stopping rule: the fit ends when it is within tolerance.
-        keep: False for a state that is worse than an earlier one, in a search that may go downhill.
-            The fit reports the last state kept. If its gains end on any other, it has stalled.
-        stalled: True if ending here would be giving up, which is not convergence.
-    """
-
-    objective: Float[Array, ""]
-    gain: Float[Array, ""] | None = None
-    remaining: Float[Array, ""] | None = None
-    keep: Bool[Array, ""] | None = None
-    stalled: Bool[Array, ""] | None = None
-
-
 class Model(eqx.Module):
     """A probabilistic model. Sizes are static, hyperparameters are leaves, and methods are pure.
 
@@ -86,19 +49,11 @@ class Model(eqx.Module):
     """
 
     params_class: ClassVar[type | None] = None
-    default_max_steps: ClassVar[int] = 2000
-    default_tol: ClassVar[float] = 1e-8
     accepts_real_values: ClassVar[bool] = False
     is_encoding: ClassVar[bool] = False
     """Whether `predict` looks only at inputs and earlier bins, so a score need hide nothing."""
     takes_inputs: ClassVar[bool] = True
     """False if the model has no use for `data.inputs`, so that a fit can say so."""
-    unrolls_advance: ClassVar[bool] = True
-    """Whether `advance` is differentiable. If not, `unroll=True` repeats `step` instead."""
-    keeps_checkpoint: ClassVar[bool] = False
-    """Whether a `Fit` holds the last state with its optimiser, from which to continue exactly."""
-    search_ranges: ClassVar[dict[str, tuple[float, float]]] = {}
-    """The hyperparameters that `jn.fit_population` varies, and between which values."""
 
     def __hash__(self) -> int:
         # `jax.jit(model.step)` hashes the model, and array leaves have no hash.
@@ -133,7 +88,10 @@ class Model(eqx.Module):
         """Latents and data, with the shapes, bin width, masks, exposure and inputs of `like`."""
         raise NotImplementedError(f"{type(self).__name__} does not define sample.")
 
-    # The rest are hooks for the driver. Each has a default that suits plain EM.
+    @property
+    def solver(self) -> Solver:
+        """What `jn.fit` runs. By default, it repeats `step`."""
+        return EM()
 
     def check(self, data: Trials, params: Any = None) -> None:
         """Raise if the data or the parameters cannot go with this model. Reads shapes only."""
@@ -170,30 +128,6 @@ class Model(eqx.Module):
         """The state from which to continue with these parameters."""
         return State(params)
 
-    def restore(self, checkpoint: State, fresh: State) -> State:
-        """The state from which to continue a fit's checkpoint. `fresh` is from `resume`."""
-        return replace(checkpoint, cache=fresh.cache)
-
-    def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
-        """The update that `jn.fit` repeats until `tolerance` nats remain, if it is not `step`."""
-        return self.step(state, data)
-
-    def coordinates(self, state: State) -> PyTree | None:
-        """Arrays in which the driver may extrapolate along successive steps, or None for never."""
-        return None
-
-    def at_coordinates(self, coordinates: PyTree, like: State) -> State:
-        """The inverse of `coordinates`. Any values must give a valid state."""
-        raise NotImplementedError(f"{type(self).__name__} does not define at_coordinates.")
-
-    def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:
-        """A map whose fixed point is the fit, for implicit gradients.
-
-        It is given only `state.params` and `state.posterior`: a cache would hide the data from the
-        gradient.
-        """
-        return self.step(self.resume(state.params, data), data)
-
     def finalize(self, state: State, data: Trials) -> Any:
         """The parameters to report, in canonical form. Differentiable, and keeps the objective."""
         return state.params
@@ -205,10 +139,6 @@ class Model(eqx.Module):
     def remarks(self, diagnostics: dict[str, Array]) -> list[str]:
         """What in the diagnostics a user must know. An eager fit gives each as a warning."""
         return []
-
-    def validation_score(self, state: State, data: Trials) -> Float[Array, ""]:
-        """By what a population ranks its members, on data that training leaves out."""
-        raise NotImplementedError(f"{type(self).__name__} does not define validation_score.")
 
     def restart_bytes(self, data: Trials) -> int:
         """Roughly the memory that each of many simultaneous fits needs."""
@@ -239,10 +169,3 @@ def checked[Method: Callable[..., Any]](method: Method) -> Method:
         return result
 
     return cast(Method, call)
-
-
-def sample_counts(
-    key: PRNGKeyArray, expected: Float[Array, "#trial #time neuron"], like: Trials
-) -> Trials:
-    """Poisson counts in the trials of `like`, given the expected counts of fully exposed bins."""
-    return like.with_counts(sample_poisson(key, expected * like.exposure))

@@ -21,7 +21,7 @@ _MOST_ITERATIONS = 1000
 _MOST_BYTES, _LEAST_MEMORY = 2**32, 10
 
 
-class _Search(NamedTuple):
+class _Krylov(NamedTuple):
     """`images` are orthonormal, and are the operator applied to `directions`."""
 
     solution: Vector
@@ -59,7 +59,7 @@ def _iterate(
     unit, norm = safe_divide(target, scale, 0.0), jnp.linalg.norm
     size = jnp.maximum(norm(unit), 1)
 
-    def improve(search: _Search) -> _Search:
+    def improve(search: _Krylov) -> _Krylov:
         slot, num_held = search.num_done % memory, jnp.minimum(search.num_done, memory - 1)
 
         def remove(age: Array, pair: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
@@ -81,7 +81,7 @@ def _iterate(
         residual = search.residual - length * image
         # If the residual barely changed, it has no new direction to offer.
         following = jnp.where(norm(residual) < 0.9 * norm(search.residual), residual, image)
-        return _Search(
+        return _Krylov(
             search.solution + length * direction,
             residual,
             following,
@@ -90,10 +90,10 @@ def _iterate(
             jnp.where(exhausted, _MOST_ITERATIONS, search.num_done + 1),
         )
 
-    def unfinished(search: _Search) -> Array:
+    def unfinished(search: _Krylov) -> Array:
         return (norm(search.residual) > tolerance * size) & (search.num_done < _MOST_ITERATIONS)
 
     empty = jnp.zeros((memory, len(target)), target.dtype)
-    start = _Search(empty[0], unit, unit, empty, empty, jnp.array(0))
+    start = _Krylov(empty[0], unit, unit, empty, empty, jnp.array(0))
     found = jax.lax.while_loop(unfinished, improve, start)
     return found.solution * scale, norm(found.residual) / size

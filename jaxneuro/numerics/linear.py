@@ -21,6 +21,14 @@ def symmetric(matrices: Float[Array, "*batch size size"]) -> Float[Array, "*batc
     return (matrices + matrices.mT) / 2
 
 
+def restricted(
+    curvature: Float[Array, "size size *stack"], free: Float[Array, "size *stack"]
+) -> Array:
+    """Uncouple the coordinates that may not change. Their gradient is zero, so their step will be."""
+    identity = jnp.eye(len(free)).reshape(len(free), len(free), *[1] * (free.ndim - 1))
+    return jnp.where(free[:, None] * free[None] == 1, curvature, identity)
+
+
 def column_signs(matrix: Float[Array, "neuron latent"]) -> Float[Array, " latent"]:
     """The signs that make each column's largest entry positive."""
     largest = jnp.take_along_axis(matrix, abs(matrix).argmax(0)[None], 0)[0]

@@ -47,7 +47,7 @@ def sample_poisson(key: PRNGKeyArray, means: Entries) -> Entries:
     return jax.lax.cond(in_any_lane(~settled), in_general, lambda: counts)
 
 
-class _Term(NamedTuple):
+class _PartialSum(NamedTuple):
     """The probabilities of 0, 1, 2, … are taken from each level, and `counts` is how many fit."""
 
     index: Float[Array, ""]  # type: ignore[assignment]
@@ -56,11 +56,11 @@ class _Term(NamedTuple):
     counts: Entries
 
 
-def _first_term(levels: Entries, means: Entries) -> _Term:
-    return _Term(jnp.zeros((), means.dtype), jnp.exp(-means), levels, jnp.zeros_like(means))
+def _first_term(levels: Entries, means: Entries) -> _PartialSum:
+    return _PartialSum(jnp.zeros((), means.dtype), jnp.exp(-means), levels, jnp.zeros_like(means))
 
 
-def _take_terms(term: _Term, means: Entries) -> _Term:
+def _take_terms(term: _PartialSum, means: Entries) -> _PartialSum:
     index, probability, left, counts = term
     for _ in range(_TERMS_PER_PASS):
         left -= probability
@@ -68,7 +68,7 @@ def _take_terms(term: _Term, means: Entries) -> _Term:
         counts += (left >= 0) & ((index < means) | (probability > jnp.finfo(left.dtype).eps / 8))
         index += 1
         probability *= means * (1 / index)
-    return _Term(index, probability, left, counts)
+    return _PartialSum(index, probability, left, counts)
 
 
 def _expanded_quantile(levels: Entries, means: Entries) -> Entries:

@@ -29,35 +29,39 @@ class Chunk(NamedTuple):
     """Whether the bin is observed for any neuron."""
     suppression: Suppression | None
 
-    def drive(self, coefficients: Float[Array, "neuron coefficient"]) -> Float[Array, "bin neuron"]:
+    def predictor(
+        self, coefficients: Float[Array, "neuron coefficient"]
+    ) -> Float[Array, "bin neuron"]:
         """Features times weights, plus bias."""
         edge = self.shared.shape[1]
         end = edge if self.own is None else edge + self.own.shape[1]
-        drive = self.shared @ coefficients[:, :edge].T + coefficients[None, :, end]
+        predictor = self.shared @ coefficients[:, :edge].T + coefficients[None, :, end]
         if self.own is not None:
-            drive += total((self.own * coefficients[:, edge:end].T[None]).swapaxes(0, 1))
+            predictor += total((self.own * coefficients[:, edge:end].T[None]).swapaxes(0, 1))
         if self.suppression is not None:
-            drive += self.suppression.drive(coefficients[:, edge:end])
-        return drive
+            predictor += self.suppression.predictor(coefficients[:, edge:end])
+        return predictor
 
     def correlate(
         self, values: Float[Array, "bin neuron"], coefficients: Float[Array, "neuron coefficient"]
     ) -> Float[Array, "neuron feature+1"]:
-        """The transpose of the slopes of `drive`."""
+        """The transpose of the slopes of `predictor`."""
         own = [] if self.own is None else [_sum_over_bins(self.own * values[:, None]).T]
         if self.suppression is not None:
-            own[0] += jax.vjp(self.suppression.drive, self._own_weights(coefficients))[1](values)[0]
+            own[0] += jax.vjp(self.suppression.predictor, self._own_weights(coefficients))[1](
+                values
+            )[0]
         return jnp.column_stack([values.T @ self.shared, *own, _sum_over_bins(values)])
 
-    def own_slopes(self, coefficients: Array) -> Float[Array, "bin own neuron"] | None:
-        """Of the drive, in the weights of own history."""
+    def own_derivatives(self, coefficients: Array) -> Float[Array, "bin own neuron"] | None:
+        """Of the linear predictor, in the weights of own history."""
         if self.own is None or self.suppression is None:
             return self.own
-        return self.own + self.suppression.slopes(self._own_weights(coefficients))
+        return self.own + self.suppression.derivatives(self._own_weights(coefficients))
 
     def features(self, coefficients: Float[Array, " coefficient"]) -> Float[Array, "bin feature"]:
-        """The slopes of the drive in all the weights, for a chunk that holds one neuron."""
-        own = self.own_slopes(coefficients[None])
+        """The slopes of the linear predictor in all the weights, for a chunk that holds one neuron."""
+        own = self.own_derivatives(coefficients[None])
         return self.shared if own is None else jnp.hstack([self.shared, own[..., 0]])
 
     def _own_weights(self, coefficients: Array) -> Float[Array, "neuron own"]:
@@ -96,12 +100,6 @@ class ChunkedDesign(eqx.Module):
     @property
     def num_features(self) -> int:
         return self.num_shared + self.num_own
-
-    def with_mean_counts(self, mean_counts: Float[Array, " neuron"]) -> "ChunkedDesign":
-        """The same design, with unknown counts standing at these."""
-        history = self.history and replace(self.history, mean_counts=mean_counts)
-        refractory = self.refractory and replace(self.refractory, mean_counts=mean_counts)
-        return replace(self, history=history, refractory=refractory)
 
     def stored(self) -> "ChunkedDesign":
         """The same design with its history features computed once, if they are small enough."""

@@ -1,6 +1,6 @@
 """Which way one neuron should step.
 
-Steps and gradients here are centred: the bias stands for the drive at the features' mean.
+Steps and gradients here are centred: the bias stands for the linear predictor at the features' mean.
 """
 
 from collections.abc import Callable
@@ -41,12 +41,16 @@ class Neuron(NamedTuple):
 
     @property
     def free(self) -> Float[Array, " feature"]:
-        free, ones = self.problem.free, jnp.ones(len(self.geometry.basis))
-        return ones if free is None else ones * free[self.index]
+        return self.movable[: len(self.geometry.basis)]
+
+    @property
+    def movable(self) -> Vector:
+        return self.problem.movable(self.index).astype(float)
 
     @property
     def center(self) -> Float[Array, " feature"]:
-        return self.geometry.centers[self.index]
+        """A bias that is held cannot make up for the features' mean."""
+        return self.geometry.centers[self.index] * self.problem.split(self.movable)[1]
 
     @property
     def scale(self) -> Float[Array, " feature"]:
@@ -54,9 +58,8 @@ class Neuron(NamedTuple):
 
     def centered(self, gradient: Vector) -> Vector:
         of_bias = self.problem.split(gradient)[1]
-        return _on_weights(
-            lambda weights: (weights - self.center * of_bias) * self.free, gradient, self.center
-        )
+        centered = _on_weights(lambda each: each - self.center * of_bias, gradient, self.center)
+        return centered * self.movable
 
     def uncentered(self, step: Vector) -> Vector:
         return step.at[len(self.center)].add(-self.center @ self.problem.split(step)[0])
@@ -75,11 +78,11 @@ class Neuron(NamedTuple):
         """The curvature in the bias, and in any log dispersion, at a constant rate."""
         mean, exposed = self.problem.mean_counts[self.index], self.problem.exposed[self.index]
         log_dispersion = self.problem.split(point)[2]
-        curvatures = [exposed * self.problem.family.information(mean, log_dispersion)]
+        curvatures = [exposed * self.problem.likelihood.information(mean, log_dispersion)]
         if log_dispersion is not None:
             # Adding the slope limits a step to a factor of e, where this estimate is poor.
-            share = mean / (mean + jnp.exp(log_dispersion))
-            curvatures.append(exposed * share**2 / 2 + abs(gradient[-1]))
+            each = self.problem.likelihood.dispersion_information(mean, log_dispersion)
+            curvatures.append(exposed * each + abs(gradient[-1]))
         return positive(jnp.stack(curvatures))
 
     def curvature(self, point: Vector, gradient: Vector) -> Vector:
@@ -97,7 +100,8 @@ class Neuron(NamedTuple):
         )
         whole = jnp.eye(len(point)).at[: len(basis), : len(basis)].set(basis)
         prior = jax.hessian(self.problem.smooth_log_prior)(point, self.index)
-        return likelihood - whole.T @ prior @ whole
+        rest = self.movable.at[: len(basis)].set(1)
+        return (likelihood - whole.T @ prior @ whole) * jnp.outer(rest, rest)
 
     def quasi_newton(self, point: Vector, gradient: Vector, memory: lbfgs.Memory) -> Direction:
         if self.sparsity is None:
@@ -111,26 +115,26 @@ class Neuron(NamedTuple):
         scale = jnp.sqrt(information[0] * geometry.variances[self.index]) * self.free
         stiffness, excess = geometry.stiffness[self.index] * self.free, geometry.excess[self.index]
 
-        def bend(step: Vector) -> Vector:
+        def hessian_times(step: Vector) -> Vector:
             weights, rest = jnp.split(step, [len(scale)])
-            bent = scale * (geometry.covariance @ (scale * weights))
+            product = scale * (geometry.covariance @ (scale * weights))
             if self.problem.prior is not None:
-                bent += stiffness * (geometry.prior @ weights) + excess * weights
-            return jnp.concatenate([bent, information * rest])
+                product += stiffness * (geometry.prior @ weights) + excess * weights
+            return jnp.concatenate([product, information * rest])
 
         diagonal = scale**2 * jnp.diagonal(geometry.covariance)
         diagonal += stiffness * jnp.diagonal(geometry.prior) + excess * self.free
         step = self.sparsity.maximize(
-            point, gradient, bend, jnp.concatenate([diagonal, information])
+            point, gradient, hessian_times, jnp.concatenate([diagonal, information])
         )
-        return self._sparse(self.sparsity, point, gradient, bend, step)
+        return self._sparse(self.sparsity, point, gradient, hessian_times, step)
 
     def newton(self, point: Vector, gradient: Vector) -> Direction:
         smooth, size = self.sparsity is None, len(self.center)
         varies = jnp.diagonal(self.geometry.covariance + self.geometry.prior) > 0
         basis = self.scale[:, None] * self.geometry.basis if smooth else jnp.diag(varies * 1.0)
         hessian = self.hessian(point, basis)
-        if self.problem.family.has_dispersion:  # The only coefficient in which it is not concave.
+        if self.problem.has_dispersion:  # The only coefficient in which it is not concave.
             hessian = hessian.at[-1, -1].max(abs(gradient[-1]))
         if self.sparsity is not None:
             step = self.sparsity.maximize(point, gradient, hessian.dot, jnp.diagonal(hessian))
@@ -164,9 +168,17 @@ class Neuron(NamedTuple):
         return Direction(self.unwhiten(whitened), whitened, whitened @ self.whiten(gradient) / 2)
 
     def _sparse(
-        self, sparsity: Sparsity, point: Vector, gradient: Vector, bend: Callable, step: Vector
+        self,
+        sparsity: Sparsity,
+        point: Vector,
+        gradient: Vector,
+        hessian_times: Callable,
+        step: Vector,
     ) -> Direction:
-        return Direction(step, jnp.zeros_like(step), sparsity.gain(point, gradient, bend, step))
+        step *= self.movable
+        return Direction(
+            step, jnp.zeros_like(step), sparsity.gain(point, gradient, hessian_times, step)
+        )
 
 
 def _on_weights(function: Callable[[Array], Array], vector: Vector, like: Array) -> Vector:

@@ -52,11 +52,11 @@ def _trial_gains(trials: Stretches) -> tuple[Square, Square, Float[Array, ""]]:
     information, unfitted, loadings = trials.information, trials.unfitted, trials.centered()
     weights = 1 / (information + trials.typical)
     excess = weights @ (trials.residuals**2 - unfitted)
-    freedom = safe_divide((weights @ unfitted) ** 2, weights**2 @ (information * unfitted), 0.0)
-    variance = jnp.where(freedom > 0.5, excess / positive(weights @ (information * unfitted)), 0)
+    dof = safe_divide((weights @ unfitted) ** 2, weights**2 @ (information * unfitted), 0.0)
+    variance = jnp.where(dof > 0.5, excess / positive(weights @ (information * unfitted)), 0)
     plain = safe_divide(jnp.ones(()), information, 0.0)
     within = jnp.eye(loadings.shape[1]) - loadings.T @ (plain[:, None] * loadings)
-    return within, loadings.T @ (jnp.maximum(plain + variance, 0)[:, None] * loadings), freedom
+    return within, loadings.T @ (jnp.maximum(plain + variance, 0)[:, None] * loadings), dof
 
 
 class Drift(NamedTuple):
@@ -87,7 +87,7 @@ def drift_of(blocks: Stretches, times: Float[Array, " stretch"]) -> Drift:
     curvature += 1e-4 * blocks.information.sum() * jnp.eye(len(orders))  # Against rounding.
     scores = cosines.T @ (shares * blocks.residuals)
     squares = (blocks.residuals**2 / variances).sum()
-    freedom = (blocks.unfitted / variances).sum() + _PRIOR_STRETCHES
+    dof = (blocks.unfitted / variances).sum() + _PRIOR_STRETCHES
 
     def under(deviations: Array) -> tuple[Array, Array]:
         root = jnp.linalg.cholesky(
@@ -95,7 +95,7 @@ def drift_of(blocks: Stretches, times: Float[Array, " stretch"]) -> Drift:
         )
         explained = jax.scipy.linalg.solve_triangular(root, deviations * scores, lower=True)
         left = jnp.maximum(squares - explained @ explained, 0) + _PRIOR_STRETCHES
-        return -jnp.log(jnp.diagonal(root)).sum() - freedom / 2 * jnp.log(left), left / freedom
+        return -jnp.log(jnp.diagonal(root)).sum() - dof / 2 * jnp.log(left), left / dof
 
     loadings = cosines.T @ blocks.centered()
     slow = loadings[:2] * jax.lax.rsqrt(positive(blocks.information @ cosines[:, :2] ** 2))[:, None]
@@ -106,14 +106,14 @@ class Gains(NamedTuple):
     """The estimate's covariance under random gains is `within` + `between`.
 
     Attributes:
-        between: The part that is estimated, with `freedom` degrees of freedom.
+        between: The part that is estimated, with `dof` degrees of freedom.
         slow: As in `Drift`.
         swamped: The probability that drift outweighs all other noise along the slowest cosine.
     """
 
     within: Float[Array, "*neuron axis axis"]
     between: Float[Array, "*neuron axis axis"]
-    freedom: Float[Array, "*neuron"]
+    dof: Float[Array, "*neuron"]
     slow: Float[Array, "*neuron 2 axis"]
     swamped: Float[Array, "*neuron"]
 
@@ -140,10 +140,10 @@ def pooled_gains(trials: Stretches, drift: Drift) -> Gains:
     of_others = update(0, weights)[None] - posteriors(weights)
     chances = jax.nn.softmax(log_likelihoods + jnp.log(positive(of_others)), 1)
     variances = (chances * drift.noise) @ spectra
-    within, between, freedom = jax.vmap(_trial_gains)(trials)
+    within, between, dof = jax.vmap(_trial_gains)(trials)
     between += drift.loadings.mT @ (variances[..., None] * drift.loadings)
     swamped = (chances * (jnp.outer(trials.information.sum(1) / 2, spectra[:, 0]) > 1)).sum(1)
-    return Gains(within, between, freedom, drift.slow, swamped)
+    return Gains(within, between, dof, drift.slow, swamped)
 
 
 def _spectra(num_cosines: int) -> Float[Array, "hypothesis cosine"]:

@@ -51,22 +51,23 @@ class Geometry(NamedTuple):
 def geometry_of(
     problem: Regression, start: Float[Array, "neuron coefficient"], own_basis: Array | None
 ) -> Geometry:
-    """`own_basis` is that of the neurons' own history, whose covariance is taken as Poisson's."""
+    """`own_basis` is that of the neurons' own history, whose covariance is taken to be white."""
     problem, start, own_basis = jax.lax.stop_gradient((problem, start, own_basis))
     num_shared, means = problem.design.num_shared, problem.mean_counts
     own_basis = jnp.zeros((1, 0)) if own_basis is None else own_basis
     is_own = jnp.arange(problem.design.num_features) >= num_shared
-    variances = jnp.where(is_own[None], means[:, None], 1)
+    own_variances = problem.likelihood.variance(means, None)
+    variances = jnp.where(is_own[None], own_variances[:, None], 1)
 
     prior, stiffness, excess = _prior_curvature(problem, problem.split(start)[0])
-    information = problem.exposed * problem.family.information(means, None)
+    information = problem.exposed * problem.likelihood.information(means, None)
     typical = positive(safe_divide(information.sum(), (information > 0).sum(), 1.0))
     center, shared_covariance, shared_basis = _whiten_shared(
         problem, typical, prior[:num_shared, :num_shared]
     )
     own_covariance = own_basis.T @ own_basis
     own_whitening = _whitening(
-        typical * means.mean() * own_covariance + prior[num_shared:, num_shared:]
+        typical * own_variances.mean() * own_covariance + prior[num_shared:, num_shared:]
     )
     covariance = jax.scipy.linalg.block_diag(shared_covariance, own_covariance)
     basis = jax.scipy.linalg.block_diag(shared_basis, own_whitening[0])
@@ -84,7 +85,7 @@ def geometry_of(
     # the prior takes nearly all of the sum.
     shared_share = jnp.where(
         whitened_prior < 0.999,
-        (1 - whitened_prior) / typical - means.mean() * own_share,
+        (1 - whitened_prior) / typical - own_variances.mean() * own_share,
         (basis[:num_shared] * (shared_covariance @ basis[:num_shared])).sum(0),
     ).clip(0)
     diagonal = information[:, None] * variances * jnp.diagonal(covariance)[None]
@@ -98,7 +99,7 @@ def geometry_of(
         stiffness=stiffness,
         excess=excess,
         scales=jax.lax.rsqrt(1 + safe_divide(excess, diagonal, 0.0)),
-        whitened_variances=shared_share[None] + means[:, None] * own_share[None],
+        whitened_variances=shared_share[None] + own_variances[:, None] * own_share[None],
         whitened_prior=whitened_prior,
     )
 
@@ -113,12 +114,12 @@ def _prior_curvature(problem: Regression, weights: Array) -> tuple[Matrix, Array
     if prior is None:
         return jnp.zeros((size, size)), jnp.ones(len(weights)), jnp.zeros_like(weights)
 
-    def bend(direction: Array, neuron: Array) -> Array:
-        slope = jax.grad(lambda weights: -prior(weights, neuron))
-        return jax.jvp(slope, (weights[0],), (direction,))[1]
+    def hessian_times(direction: Array, neuron: Array) -> Array:
+        gradient = jax.grad(lambda weights: -prior(weights, neuron))
+        return jax.jvp(gradient, (weights[0],), (direction,))[1]
 
     def mean_and_diagonal(direction: Array) -> tuple[Array, Array]:
-        rows = jax.vmap(bend, (None, 0))(direction, problem.neurons)
+        rows = jax.vmap(hessian_times, (None, 0))(direction, problem.neurons)
         return rows.mean(0), (rows @ direction).clip(0)
 
     batch_size = max(1, 2**24 // weights.size)

@@ -23,6 +23,7 @@ class History(eqx.Module):
     sources: Int[Array, " source"]
     mean_counts: Float[Array, " neuron"]
     num_bins: int = eqx.field(static=True)
+    real_valued: bool = eqx.field(static=True, default=False)
 
     @property
     def bases(self) -> list[Array]:
@@ -60,6 +61,8 @@ class History(eqx.Module):
         exposed = jnp.take(exposure, rows, 0, mode="clip")
         exposed = exposed if exposure.shape[1] == 1 else exposed[..., columns]
         spikes = jnp.take(counts, rows, 0, mode="clip")[..., columns]
+        if self.real_valued:  # A level, unlike a count, is whole however little was exposed.
+            spikes *= exposed
         deviations = spikes - exposed * (observed[columns] * means)[None, None]
 
         offsets = jnp.arange(_BLOCK)

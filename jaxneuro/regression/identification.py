@@ -26,6 +26,10 @@ class Frame(NamedTuple):
     identified: Bool[Array, " coefficient"]
     scale: Float[Array, " coefficient"]
 
+    def in_units(self, units: Float[Array, " coefficient"]) -> "Frame":
+        """For coefficients that are these times larger."""
+        return Frame(self.basis * units[:, None], self.identified, self.scale * units)
+
     def completed(self, form: Square) -> Square:
         """A form that is given in this basis, with the identity in place of its flat part."""
         return jnp.where(jnp.outer(self.identified, self.identified), form, jnp.eye(len(form)))

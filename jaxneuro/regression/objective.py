@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxneuro.likelihoods import Likelihood
 from jaxneuro.numerics.linear import sum_of_outer_products
 from jaxneuro.regression.design import Chunk, ChunkedDesign
-from jaxneuro.regression.families import Family, dispersion_log_prior
 from jaxneuro.regression.sparsity import Sparsity
 
 type Coefficients = Float[Array, "neuron coefficient"]
@@ -30,17 +30,23 @@ class Regression(eqx.Module):
     """Independent concave problems, one for each neuron.
 
     Attributes:
-        spikes, exposed: Each neuron's total count and exposure.
-        free: False for weights that are held at zero.
+        spikes, exposed: Each neuron's total count and exposure. A real value counts as one spike,
+            unless its neuron never varies.
+        mean_counts: In a fully exposed bin.
+        free: False for coefficients that keep their starting values.
+        units: Real values are fitted in units of their standard deviation. These take each weight,
+            and the bias, back to the data's own.
     """
 
     design: ChunkedDesign
-    family: Family = eqx.field(static=True)
+    likelihood: Likelihood = eqx.field(static=True)
     spikes: Float[Array, " neuron"]
     exposed: Float[Array, " neuron"]
+    mean_counts: Float[Array, " neuron"]
     prior: SmoothPrior | None = None
     sparsity: Sparsity | None = None
-    free: Bool[Array, "neuron feature"] | None = None
+    free: Bool[Array, "neuron coefficient"] | None = None
+    units: Float[Array, "neuron feature+1"] | None = None
 
     @property
     def neurons(self) -> Int[Array, " neuron"]:
@@ -51,39 +57,48 @@ class Regression(eqx.Module):
         return self.spikes == 0
 
     @property
-    def mean_counts(self) -> Float[Array, " neuron"]:
-        return mean_counts(self.spikes, self.exposed, self.family.bin_width)
+    def has_dispersion(self) -> bool:
+        return self.likelihood.parameter is not None
+
+    def movable(self, neuron: Int[Array, ""]) -> Bool[Array, " coefficient"]:
+        """One neuron's row of `free`."""
+        size = self.design.num_features + 1 + self.has_dispersion
+        return jnp.ones(size, bool) if self.free is None else self.free[neuron]
 
     def split(self, coefficients: Array) -> tuple[Array, Array, Array | None]:
         """Weights, bias and log dispersion, of one neuron or of many."""
         edge = self.design.num_features
-        log_dispersion = coefficients[..., edge + 1] if self.family.has_dispersion else None
+        log_dispersion = coefficients[..., edge + 1] if self.has_dispersion else None
         return coefficients[..., :edge], coefficients[..., edge], log_dispersion
 
     def constant_rates(self) -> Coefficients:
         """No weights, and each neuron's mean rate."""
         columns = [
             jnp.zeros((self.design.num_neurons, self.design.num_features)),
-            self.family.drive_for(self.mean_counts),
+            self.likelihood.predictor_for(self.mean_counts),
         ]
-        return jnp.column_stack(columns + [jnp.ones_like(self.spikes)] * self.family.has_dispersion)
+        first = jnp.full_like(self.spikes, self.likelihood.first_log_dispersion)
+        return jnp.column_stack(columns + [first] * self.has_dispersion)
 
-    def baseline(self) -> Float[Array, ""]:
-        """What the values of `evaluate` leave out of the summed log posterior."""
+    def constants(self) -> Float[Array, " neuron"]:
+        """What the values of `evaluate` leave out of each log posterior, in the data's own units."""
         reference = jax.lax.stop_gradient(self.mean_counts)[None]
-        return self.design.total(
-            lambda chunk: self.family.baseline(chunk.counts, chunk.exposure, reference).sum()
-        )
-
-    def log_likelihood(self, coefficients: Coefficients) -> Float[Array, ""]:
-        """Summed over the neurons, with constants."""
 
         def of_chunk(chunk: Chunk) -> Array:
-            return self.log_ratios(chunk, self.neurons)(
-                *self.entry_inputs(chunk, coefficients)
-            ).sum()
+            terms = self.likelihood.constant(chunk.counts, chunk.exposure, reference)
+            logs = 0 if self.units is None else jnp.log(self.units[:, -1])
+            return terms.sum(0) - (chunk.exposure > 0).sum(0) * logs
 
-        return self.design.total(of_chunk) + self.baseline()
+        return self.design.total(of_chunk)
+
+    def log_likelihoods(self, coefficients: Coefficients) -> Float[Array, " neuron"]:
+        """With constants."""
+
+        def of_chunk(chunk: Chunk) -> Array:
+            inputs = self.entry_inputs(chunk, coefficients)
+            return self.log_ratios(chunk, self.neurons)(*inputs).sum(0)
+
+        return self.design.total(of_chunk) + self.constants()
 
     def log_posterior(self, coefficients: Coefficients, smooth: Float[Array, " neuron"]) -> Array:
         """Sum the neurons' smooth values, and take off any sparsity penalty."""
@@ -94,23 +109,25 @@ class Regression(eqx.Module):
     def log_ratios(
         self, chunk: Chunk, neurons: Int[Array, " chosen"]
     ) -> Callable[[Array, Array | None], Float[Array, "bin chosen"]]:
-        """Each entry's log-likelihood less its baseline, given its drive and log dispersion."""
+        """Each entry's log-likelihood less its constant, given its predictor and log dispersion."""
         reference = jax.lax.stop_gradient(self.mean_counts)[None, neurons]
-        return lambda *inputs: self.family.log_ratio(
+        return lambda *inputs: self.likelihood.log_ratio(
             chunk.counts, chunk.exposure, reference, *inputs
         )
 
     def entry_inputs(self, chunk: Chunk, coefficients: Coefficients) -> tuple[Array, Array | None]:
         """The arguments of `log_ratios`. Each entry has its own, and so its own derivatives."""
-        drive, log_dispersion = chunk.drive(coefficients), self.split(coefficients)[2]
+        predictor, log_dispersion = chunk.predictor(coefficients), self.split(coefficients)[2]
         if log_dispersion is None:
-            return drive, None
-        return drive, jnp.broadcast_to(log_dispersion, drive.shape)
+            return predictor, None
+        return predictor, jnp.broadcast_to(log_dispersion, predictor.shape)
 
     def smooth_log_prior(self, coefficients: Float[Array, " coefficient"], neuron: Array) -> Array:
         weights, bias, log_dispersion = self.split(coefficients)
         of_weights = jnp.zeros_like(bias) if self.prior is None else self.prior(weights, neuron)
-        return of_weights + (0 if log_dispersion is None else dispersion_log_prior(log_dispersion))
+        if log_dispersion is None:
+            return of_weights
+        return of_weights + self.likelihood.log_dispersion_prior(log_dispersion)
 
     def evaluate(
         self, coefficients: Coefficients, neurons: Int[Array, " chosen"] | None = None
@@ -144,17 +161,17 @@ class Regression(eqx.Module):
 
         def of_chunk(chunk: Chunk) -> Array:
             log_ratios = self.log_ratios(chunk, neuron[None])
-            drive, log_dispersion = self.entry_inputs(chunk, coefficients[None])
-            slopes = jax.grad(lambda inputs: -log_ratios(*inputs).sum())
-            _, bend = jax.linearize(slopes, (drive, log_dispersion))
-            ones, zeros = jnp.ones_like(drive), jnp.zeros_like(drive)
+            predictor, log_dispersion = self.entry_inputs(chunk, coefficients[None])
+            derivatives = jax.grad(lambda inputs: -log_ratios(*inputs).sum())
+            _, hessian_times = jax.linearize(derivatives, (predictor, log_dispersion))
+            ones, zeros = jnp.ones_like(predictor), jnp.zeros_like(predictor)
             rows = jnp.hstack([transform(chunk.features(coefficients)), ones])
-            weights, mixed = bend((ones, None if log_dispersion is None else zeros))
+            weights, mixed = hessian_times((ones, None if log_dispersion is None else zeros))
             matrix = sum_of_outer_products(rows * weights, rows)
             if log_dispersion is None:
                 return matrix
             edge = sum_of_outer_products(mixed, rows)
-            corner = bend((zeros, ones))[1].sum(keepdims=True)
+            corner = hessian_times((zeros, ones))[1].sum(keepdims=True)
             return jnp.block([[matrix, edge.T], [edge, corner]])
 
         return self.design.total(of_chunk, neuron[None], copies=True)

@@ -18,21 +18,32 @@ from jaxneuro.regression.objective import Coefficients, mean_counts
 _MOST_STEPS = 100
 
 
-class _Problem(NamedTuple):
-    """The last feature is 1. `baseline` is what each entry expects at its neuron's mean rate."""
+class PoissonRegression(NamedTuple):
+    """counts ~ Poisson(baseline × exp(features @ point)), with point ~ Normal(centers, 1 / precisions)."""
 
     features: Float[Array, "bin coefficient"]
     counts: Float[Array, "bin neuron"]
     baseline: Float[Array, "bin neuron"]
     precisions: Float[Array, " coefficient"]
+    centers: Coefficients | float = 0.0
 
     def expected(self, point: Coefficients) -> Float[Array, "bin neuron"]:
         return self.baseline * jnp.exp(jnp.where(self.baseline > 0, self.features @ point.T, 0))
 
     def gradient(self, point: Coefficients) -> Coefficients:
-        """Zero for a silent neuron, which has no optimum and so stays at its mean rate."""
-        slope = sum_of_outer_products(self.counts - self.expected(point), self.features)
-        return jnp.where(self.counts.any(0)[:, None], slope - self.precisions[None] * point, 0)
+        """A silent neuron has no optimum, so only the prior moves it."""
+        of_counts = sum_of_outer_products(self.counts - self.expected(point), self.features)
+        of_prior = self.precisions[None] * (self.centers - point)
+        return jnp.where(self.counts.any(0)[:, None], of_counts, 0) + of_prior
+
+    def safe_step(self, point: Coefficients) -> tuple[Coefficients, Array, Array]:
+        """A step that is sure to gain, about what it gains, and its largest change in a log rate."""
+        gradient = self.gradient(point)
+        step = self.newton_step(point, gradient)
+        changes = jnp.where(self.baseline > 0, self.features @ step.T, 0)
+        rise = jnp.maximum(changes.max(0), 1e-6)  # A fall only lessens the curvature.
+        step *= (jnp.log1p(rise) / rise)[:, None]
+        return step, (step * gradient).sum() / 2, abs(changes).max()
 
     def newton_step(self, point: Coefficients, gradient: Coefficients) -> Coefficients:
         products = packed_outer(self.features.T) @ self.expected(point)
@@ -53,21 +64,19 @@ def ridge_poisson_regression(
     means = mean_counts(counts.sum(0), exposure.sum(0), bin_width)
     precisions = jnp.append(jnp.full(features.shape[1], precision, float), 0)
     features = jnp.pad(features, ((0, 0), (0, 1)), constant_values=1)
-    point = _optimum(_Problem(features, counts, exposure * means[None], precisions))
+    point = _optimum(PoissonRegression(features, counts, exposure * means[None], precisions))
     return point[:, :-1], point[:, -1] + jnp.log(means / bin_width)
 
 
 @jax.custom_jvp
-def _optimum(problem: _Problem) -> Coefficients:
+def _optimum(problem: PoissonRegression) -> Coefficients:
     # Convergence is quadratic, so a step this small leaves only rounding.
     tolerance = jnp.finfo(problem.counts.dtype).eps ** 0.4
 
     def improve(carry: tuple[Coefficients, Array, int]) -> tuple[Coefficients, Array, int]:
         point, _, num_steps = carry
-        step = problem.newton_step(point, problem.gradient(point))
-        changes = jnp.where(problem.baseline > 0, problem.features @ step.T, 0)
-        rise = jnp.maximum(changes.max(0), tolerance)  # A fall only lessens the curvature.
-        return point + (jnp.log1p(rise) / rise)[:, None] * step, abs(changes).max(), num_steps + 1
+        step, _, change = problem.safe_step(point)
+        return point + step, change, num_steps + 1
 
     def unfinished(carry: tuple[Coefficients, Array, int]) -> Array:
         return (carry[1] > tolerance) & (carry[2] < _MOST_STEPS)
@@ -78,7 +87,9 @@ def _optimum(problem: _Problem) -> Coefficients:
 
 @_optimum.defjvp
 @full_precision
-def _optimum_tangent(primals: tuple[_Problem], tangents: tuple[_Problem]) -> tuple:
+def _optimum_tangent(
+    primals: tuple[PoissonRegression], tangents: tuple[PoissonRegression]
+) -> tuple:
     """The gradient stays zero, so the optimum moves by a Newton step on the gradient's change."""
     point = _optimum(*primals)
     change = jax.jvp(lambda problem: problem.gradient(point), primals, tangents)[1]

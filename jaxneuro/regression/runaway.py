@@ -31,7 +31,7 @@ def runaway_weights(
     if problem.sparsity is not None:
         held |= problem.split(problem.sparsity.lasso + problem.sparsity.group_lasso)[0] > 0
     if problem.free is not None:
-        held |= ~problem.free
+        held |= ~problem.split(problem.free)[0]
     if not held.size:
         return held
 
@@ -62,13 +62,16 @@ def _silenced(
     problem: Regression, chunk: Chunk, point: Coefficients, neurons: Array
 ) -> Bool[Array, "bin neuron"]:
     """The bins whose count the fit is all but sure of."""
-    means, usual = problem.family.mean(chunk.drive(point)), problem.mean_counts[None, neurons]
+    means, usual = (
+        problem.likelihood.mean(chunk.predictor(point)),
+        problem.mean_counts[None, neurons],
+    )
     silenced = _variances(problem, means) < _SILENCED * _variances(problem, usual)
     return silenced & (chunk.exposure > 0)
 
 
 def _variances(problem: Regression, means: Array) -> Array:
-    return means * (1 - means) if problem.family.name == "bernoulli" else means
+    return problem.likelihood.variance(means, None)
 
 
 def _of_neuron(
@@ -101,7 +104,7 @@ def _of_neuron(
     lengths = directions.T @ everywhere @ jnp.append(weights * free, bias + center @ weights)
 
     def information(chunk: Chunk) -> Array:
-        variances = _variances(problem, problem.family.mean(chunk.drive(point[None])))
+        variances = _variances(problem, problem.likelihood.mean(chunk.predictor(point[None])))
         return (variances * (rows_of(chunk)[1] @ directions) ** 2).sum(0)
 
     found = shares < _NEGLIGIBLE

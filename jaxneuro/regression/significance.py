@@ -13,7 +13,7 @@ from jaxneuro.numerics.densities import positive, safe_divide, safe_sqrt
 from jaxneuro.regression.uncertainty import Spread
 
 _LEAK = 1e-3  # A contrast that lies this much along a flat direction is not identified.
-_MOST_FREEDOM = 1e4  # Beyond it F is χ² to four digits, and `betainc` loses them in float32.
+_MOST_DOF = 1e4  # Beyond it F is χ² to four digits, and `betainc` loses them in float32.
 _CONFOUNDED = 0.6  # Of a test's variance.
 
 
@@ -57,11 +57,11 @@ def coefficient_tests(spread: Spread, mean: Float[Array, " coefficient"]) -> Tes
     plain = (known**2).sum(1)
     directions, ones = safe_divide(known, safe_sqrt(plain)[:, None], 0.0), jnp.ones_like(plain)
     statistic = jnp.where(flaw == 0, mean**2 / plain, jnp.nan)
-    sandwich = _forms(directions, spread.sandwich), ones, spread.freedom * ones
+    sandwich = _forms(directions, spread.sandwich), ones, spread.dof * ones
     if (gains := spread.gains) is None:
         return Test(statistic, ones, sandwich, None, ones < 0, ones < 0)
     within, between = _forms(directions, gains.within), _forms(directions, gains.between)
-    by_gains = within + between, ones, _gain_freedom(spread, within, between)
+    by_gains = within + between, ones, _gain_dof(spread, within, between)
     slow = ((directions @ gains.slow.T) ** 2).sum(1)
     return Test(statistic, ones, sandwich, by_gains, 1 - within > _CONFOUNDED, slow > _CONFOUNDED)
 
@@ -89,12 +89,12 @@ def group_test(spread: Spread, mean: Float[Array, " coefficient"], rows: slice) 
         return jnp.trace(effects), 1 / jnp.clip(unevenness, 1 / jnp.maximum(count, 1), 1)
 
     # Sampling noise alone would give the sandwich's eigenvalues a spread of 1 / freedom.
-    expected, shape = matched(spread.sandwich, 1 / spread.freedom)
-    sandwich = expected, shape, shape * spread.freedom
+    expected, shape = matched(spread.sandwich, 1 / spread.dof)
+    sandwich = expected, shape, shape * spread.dof
     if (gains := spread.gains) is None:
         return Test(statistic, count, sandwich, None, count < 0, count < 0)
     within, between = (_forms(right, each).sum() for each in (gains.within, gains.between))
-    by_gains = *matched(gains.within + gains.between, 0.0), _gain_freedom(spread, within, between)
+    by_gains = *matched(gains.within + gains.between, 0.0), _gain_dof(spread, within, between)
     slow = ((right @ gains.slow.T) ** 2).sum()
     shares = count - within > _CONFOUNDED * count, slow > _CONFOUNDED * count
     return Test(statistic, count, sandwich, by_gains, *shares)
@@ -115,13 +115,13 @@ def _forms(rows: Float[Array, "row axis"], matrix: Array) -> Float[Array, " row"
     return jnp.maximum((rows @ matrix * rows).sum(1), 0)
 
 
-def _gain_freedom(spread: Spread, within: Array, between: Array) -> Array:
+def _gain_dof(spread: Spread, within: Array, between: Array) -> Array:
     """Satterthwaite's, since only the part between trials is estimated."""
     assert spread.gains is not None
     share = jnp.maximum(between / positive(within + between), 1e-2)
-    return jnp.where(spread.gains.freedom > 0.5, spread.gains.freedom / share**2, _MOST_FREEDOM)
+    return jnp.where(spread.gains.dof > 0.5, spread.gains.dof / share**2, _MOST_DOF)
 
 
 def _f_tail(ratio: Array, above: Array, below: Array) -> Array:
-    below = jnp.minimum(below, _MOST_FREEDOM)
+    below = jnp.minimum(below, _MOST_DOF)
     return betainc(below / 2, above / 2, below / (below + above * ratio))

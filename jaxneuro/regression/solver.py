@@ -1,27 +1,29 @@
 """Maximise every neuron's log posterior.
 
-`climb` is the fast way. Each step tries one point for each neuron that is not yet done, so a
-neuron that must backtrack holds up no other, and finished neurons cost nothing. Directions come
-from L-BFGS on the shared geometry; the few neurons that outlast that get exact Newton steps.
+Each step tries one point for each neuron that is not yet done, so a neuron that must backtrack
+holds up no other, and finished neurons cost nothing. Directions come from L-BFGS on the shared
+geometry; the few neurons that outlast that get exact Newton steps.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.tracing import in_any_lane, select
 from jaxneuro.regression.directions import Direction, Neuron, Vector
 from jaxneuro.regression.geometry import Geometry
 from jaxneuro.regression.objective import Coefficients, Regression
 from jaxneuro.solvers import lbfgs
+from jaxneuro.solvers.line_search import BACKTRACK, backtrack, has_risen, resolution
+from jaxneuro.solvers.protocol import Info, Solver, State
 
 _MEMORY = 8
 _BLOCK = 32  # Neurons evaluated together: enough for an efficient matrix product.
-_BACKTRACK = 0.3
-_MOST_BACKTRACKS = 30
 _PATIENCE = 10
 
 
@@ -45,16 +47,58 @@ class Ascent(NamedTuple):
     done: Bool[Array, " neuron"]
 
 
-def start_ascent(point: Coefficients) -> Ascent:
-    """A search whose first try is this very point."""
-    zeros, by_neuron = jnp.zeros_like(point), jnp.zeros_like(point[:, 0])
-    memory = jax.vmap(lambda row: lbfgs.empty_memory(_MEMORY, len(row)))(point)
-    none = by_neuron.astype(jnp.int32)
-    place, direction = Place(point, by_neuron, zeros), Direction(zeros, zeros, by_neuron)
-    return Ascent(place, direction, by_neuron, memory, none, none, none > 0)
+class RegressionState(NamedTuple):
+    """A model's state as a regression. `constant` is the sum of the problem's `constants`."""
+
+    problem: Regression
+    geometry: Geometry
+    point: Coefficients
+    constant: Float[Array, ""]
 
 
-def climb(problem: Regression, geometry: Geometry, ascent: Ascent, tolerance: Array) -> Ascent:
+class PopulationNewton(Solver):
+    """For a model that is one concave regression for each neuron.
+
+    Attributes:
+        as_regression, as_params: From a state and its data, and back from coefficients.
+    """
+
+    as_regression: Callable[[State, Trials], RegressionState]
+    as_params: Callable[[Coefficients, Regression, Trials], Any]
+
+    differentiable: ClassVar[bool] = False
+
+    def init(self, state: State, data: Trials) -> Ascent:
+        """A search whose first try is this very point."""
+        point = self.as_regression(state, data).point
+        zeros, by_neuron = jnp.zeros_like(point), jnp.zeros_like(point[:, 0])
+        memory = jax.vmap(lambda row: lbfgs.empty_memory(_MEMORY, len(row)))(point)
+        none = by_neuron.astype(jnp.int32)
+        place, direction = Place(point, by_neuron, zeros), Direction(zeros, zeros, by_neuron)
+        return Ascent(place, direction, by_neuron, memory, none, none, none > 0)
+
+    def step(
+        self, model: Any, state: State, memory: Ascent, data: Trials, tolerance: Float[Array, ""]
+    ) -> tuple[State, Ascent, Info]:
+        problem, geometry, _, constant = self.as_regression(state, data)
+        after = _try_steps(problem, geometry, memory, tolerance)
+        # The first try evaluates the start itself. Later ones already know their starting value.
+        values = jnp.where(memory.num_tries == 0, after.place.value, memory.place.value)
+        objective = problem.log_posterior(memory.place.point, values) + constant
+        info = Info(objective, remaining=jnp.where(memory.done.all(), 0, jnp.inf))
+        return replace(state, params=self.as_params(after.place.point, problem, data)), after, info
+
+    def fixed_point(self, model: Any, state: State, data: Trials) -> tuple[State, Info]:
+        problem, geometry, point, constant = self.as_regression(
+            model.resume(state.params, data), data
+        )
+        stepped, place = _preconditioned_step(problem, geometry, point)
+        held = problem.silent[:, None] | ~jax.vmap(problem.movable)(problem.neurons)
+        params = self.as_params(jnp.where(held, point, stepped), problem, data)
+        return State(params), Info(problem.log_posterior(point, place.value) + constant)
+
+
+def _try_steps(problem: Regression, geometry: Geometry, ascent: Ascent, tolerance: Array) -> Ascent:
     """One try for each neuron that has more than its share of `tolerance` nats left to gain."""
     each = _for_each_neuron(problem, geometry)
     newton_from = max(25, problem.design.num_features // 4)  # About the cost of a Hessian.
@@ -63,14 +107,16 @@ def climb(problem: Regression, geometry: Geometry, ascent: Ascent, tolerance: Ar
         first = old.num_tries == 0
         moved = first | _is_better(neuron, old.place, tried, old.length * old.direction.step)
         place = select(moved, tried, old.place)
-        fall = neuron.whiten(old.place.gradient - place.gradient)
-        memory = lbfgs.remember(old.memory, old.length * old.direction.whitened, fall)
+        gradient_difference = neuron.whiten(old.place.gradient - place.gradient)
+        memory = lbfgs.remember(
+            old.memory, old.length * old.direction.whitened, gradient_difference
+        )
         direction = neuron.quasi_newton(place.point, place.gradient, memory)
         slight = old.direction.gain * old.length <= _resolution(neuron, place)
         new = Ascent(
             place,
             select(moved, direction, old.direction),
-            jnp.where(moved, 1, _BACKTRACK * old.length),
+            jnp.where(moved, 1, BACKTRACK * old.length),
             memory,
             old.num_tries + 1,
             jnp.where(slight & (old.num_tries > newton_from), old.num_idle + 1, 0),
@@ -121,7 +167,7 @@ def newton_step(
     return stepped, place, jnp.where(done, 0, direction.gain)
 
 
-def preconditioned_step(
+def _preconditioned_step(
     problem: Regression, geometry: Geometry, point: Coefficients
 ) -> tuple[Coefficients, Place]:
     """A cheap map whose fixed point is the optimum. It need not converge to it."""
@@ -129,7 +175,7 @@ def preconditioned_step(
 
     def of_neuron(neuron: Neuron, point: Vector, gradient: Vector) -> Vector:
         sparsity = neuron.sparsity
-        movable = jnp.ones_like(point).at[: len(neuron.free)].set(neuron.free)
+        movable = neuron.movable
         if sparsity is not None:
             movable *= ~sparsity.pinned(point)
             gradient -= jax.grad(lambda point: sparsity.terms(point).sum())(point)
@@ -176,37 +222,28 @@ def _evaluate(
 def _line_search(problem: Regression, geometry: Geometry, place: Place, steps: Array) -> Array:
     each = _for_each_neuron(problem, geometry)
 
-    def shorten(carry: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
-        lengths, accepted, tries = carry
+    def accepts(lengths: Array) -> Array:
         scaled = lengths[:, None] * steps
         tried = _evaluate(problem, geometry, place.point + each(Neuron.uncentered)(scaled), None)
-        accepted |= each(_is_better)(place, tried, scaled)
-        return jnp.where(accepted, lengths, _BACKTRACK * lengths), accepted, tries + 1
+        return each(_is_better)(place, tried, scaled)
 
-    def searching(carry: tuple[Array, Array, int]) -> Array:
-        return ~carry[1].all() & (carry[2] < _MOST_BACKTRACKS)
-
-    start = (jnp.where(problem.silent, 0, jnp.ones_like(place.value)), problem.silent, 0)
-    lengths, accepted, _ = jax.lax.while_loop(searching, shorten, start)
-    return jnp.where(accepted, lengths, 0)
+    return backtrack(accepts, jnp.where(problem.silent, 0, jnp.ones_like(place.value)))
 
 
 def _is_better(neuron: Neuron, old: Place, new: Place, step: Vector) -> Bool[Array, ""]:
     penalty = neuron.penalty_change(old.point, step)
     integrated = (old.gradient + new.gradient) @ step / 2 - penalty
-    return lbfgs.has_risen(new.value - old.value - penalty, integrated, _resolution(neuron, old))
+    return has_risen(new.value - old.value - penalty, integrated, _resolution(neuron, old))
 
 
 def _resolution(neuron: Neuron, place: Place) -> Float[Array, ""]:
-    """The rounding error of a neuron's value."""
-    size = abs(place.value) + neuron.problem.spikes[neuron.index]
-    return 30 * jnp.finfo(size.dtype).eps * size
+    return resolution(place.value, neuron.problem.spikes[neuron.index])
 
 
 def _is_done(neuron: Neuron, place: Place, direction: Direction, tolerance: Array) -> Array:
     problem = neuron.problem
     weights, bias, _ = problem.split(place.point)
-    # Rounding the drive alone leaves about this much to gain.
+    # Rounding the linear predictor alone leaves about this much to gain.
     rounding = jnp.finfo(bias.dtype).eps * (4 + abs(bias) + abs(weights) @ abs(neuron.center))
     floor = neuron.information(place.point, place.gradient)[0] * rounding**2
     share = tolerance * problem.exposed[neuron.index] / problem.exposed.sum()

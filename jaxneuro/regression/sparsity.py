@@ -33,9 +33,11 @@ class Sparsity(eqx.Module):
         """Taken term by term, to resolve changes far below the penalty's own rounding."""
         return (self.terms(start + step) - self.terms(start)).sum()
 
-    def gain(self, start: Array, gradient: Array, bend: Callable, step: Array) -> Float[Array, ""]:
+    def gain(
+        self, start: Array, gradient: Array, hessian_times: Callable, step: Array
+    ) -> Float[Array, ""]:
         """What `maximize` maximises."""
-        return step @ (gradient - bend(step) / 2) - self.change(start, step)
+        return step @ (gradient - hessian_times(step) / 2) - self.change(start, step)
 
     def pinned(self, values: Float[Array, " coefficient"]) -> Array:
         """Where the penalty holds a coefficient at exactly zero."""
@@ -46,7 +48,7 @@ class Sparsity(eqx.Module):
         self,
         start: Float[Array, " coefficient"],
         gradient: Float[Array, " coefficient"],
-        bend: Callable[[Array], Array],
+        hessian_times: Callable[[Array], Array],
         diagonal: Float[Array, " coefficient"],
     ) -> Float[Array, " coefficient"]:
         """The step d that maximises gradient·d − ½ d·bend(d) − penalty(start + d).
@@ -58,7 +60,7 @@ class Sparsity(eqx.Module):
         scale = safe_divide(jnp.ones_like(diagonal), safe_sqrt(diagonal), 0.0)
 
         def amplify(_: int, vector: Array) -> Array:
-            return scale * bend(scale * vector / positive(safe_sqrt((vector**2).sum())))
+            return scale * hessian_times(scale * vector / positive(safe_sqrt((vector**2).sum())))
 
         probe = 1 + 0.5 * jnp.cos(jnp.arange(len(start), dtype=start.dtype) ** 2)
         largest = safe_sqrt((jax.lax.fori_loop(0, _POWER_ITERATIONS, amplify, probe) ** 2).sum())
@@ -66,7 +68,7 @@ class Sparsity(eqx.Module):
 
         def ascend(_: int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             step, ahead, streak = carry
-            target = start + (ahead + rates * (gradient - bend(ahead)))
+            target = start + (ahead + rates * (gradient - hessian_times(ahead)))
             following = self._shrink(target, rates, self._norms(start + step)) - start
             streak = jnp.where(
                 ((following - ahead) * (following - step) * diagonal).sum() < 0, 0, streak + 1
@@ -82,15 +84,19 @@ class Sparsity(eqx.Module):
         Each round stops where a coefficient first reaches zero, and then goes on without it.
         Correlated features, which slow proximal steps to a crawl, cost this nothing.
         """
-        slope = jax.grad(lambda values: self.terms(values).sum())
+        penalty_gradient = jax.grad(lambda values: self.terms(values).sum())
         damping = len(start) * jnp.finfo(start.dtype).eps * jnp.diagonal(hessian)
 
         def improve(_: int, step: Array) -> Array:
             point = start + step
             active = ~self.pinned(point) & (damping > 0)
-            system = (hessian + jax.jacfwd(slope)(point)) * active[:, None] * active[None]
+            system = (
+                (hessian + jax.jacfwd(penalty_gradient)(point)) * active[:, None] * active[None]
+            )
             system += jnp.diag(jnp.where(active, damping, 1))
-            move = jnp.linalg.solve(system, (gradient - hessian @ step - slope(point)) * active)
+            move = jnp.linalg.solve(
+                system, (gradient - hessian @ step - penalty_gradient(point)) * active
+            )
             crosses = (self.lasso > 0) & (point * (point + move) < 0)
             reach = jnp.where(crosses, -safe_divide(point, move, 0.0), 1)
             moved = jnp.where(crosses & (reach == reach.min()), -start, step + reach.min() * move)
@@ -111,8 +117,8 @@ class Sparsity(eqx.Module):
         for _ in range(2):
             ratios = values / (norms + pull)
             length = self._norms(ratios)
-            slope = self._over_block(safe_divide(ratios, length, 0.0) ** 2 / (norms + pull))
-            norms = jnp.maximum(norms + safe_divide(length - 1, slope, 0.0), 0)
+            gradient = self._over_block(safe_divide(ratios, length, 0.0) ** 2 / (norms + pull))
+            norms = jnp.maximum(norms + safe_divide(length - 1, gradient, 0.0), 0)
         return jnp.where(grouped, values * norms / (norms + pull), values)
 
     def _norms(self, values: Array) -> Array:

@@ -27,7 +27,7 @@ class Suppression(NamedTuple):
     observed: Float[Array, " neuron"]
     known: Float[Array, "bin lag #neuron"]
 
-    def drive(self, weights: Float[Array, "neuron function"]) -> Float[Array, "bin neuron"]:
+    def predictor(self, weights: Float[Array, "neuron function"]) -> Float[Array, "bin neuron"]:
         values = jnp.minimum(self.basis @ weights.T, 0)
         rest = (jnp.expm1(values) - values) * self.mean_counts[None]
         spared = rest * self.observed[None]
@@ -35,8 +35,10 @@ class Suppression(NamedTuple):
             return rest.sum(0)[None] - self.known[..., 0] @ spared
         return rest.sum(0)[None] - (self.known * spared[None]).sum(1)
 
-    def slopes(self, weights: Float[Array, "neuron function"]) -> Float[Array, "bin own neuron"]:
-        """Of `drive`, in the weights."""
+    def derivatives(
+        self, weights: Float[Array, "neuron function"]
+    ) -> Float[Array, "bin own neuron"]:
+        """Of `predictor`, in the weights."""
         rest = jnp.expm1(jnp.minimum(self.basis @ weights.T, 0)) * self.mean_counts[None]
         unknown = 1 - self.known * self.observed[None, None]
         return jnp.einsum("bln,lf->bfn", unknown * rest[None], self.basis)

@@ -55,24 +55,24 @@ class Spread(NamedTuple):
     axes: Float[Array, "*neuron coefficient axis"]
     identified: Bool[Array, "*neuron axis"]
     sandwich: Float[Array, "*neuron axis axis"]
-    freedom: Float[Array, "*neuron"]
+    dof: Float[Array, "*neuron"]
     center: Float[Array, "*neuron coefficient"]
     scale: Float[Array, "*neuron coefficient"]
     spikes_each: Float[Array, "*neuron"]
     gains: Gains | None = None
 
 
-class _Bins(NamedTuple):
+class _Derivatives(NamedTuple):
     """A chunk's features and ones, with each log-likelihood's slopes and negative curvatures."""
 
     rows: Float[Array, "bin coefficient"]
     exposure: Float[Array, "bin 1"]
     cell: Int[Array, " bin"]
-    slopes: Float[Array, "bin drive_and_dispersion"]
-    bends: Float[Array, "bin drive_and_dispersion"]
-    dispersion_bend: Float[Array, ""]
+    derivatives: Float[Array, "bin predictor_and_dispersion"]
+    curvatures: Float[Array, "bin predictor_and_dispersion"]
+    dispersion_curvature: Float[Array, ""]
     informative: Float[Array, "bin 1"]
-    """The curvature in the drive, or zero where the bin is silenced."""
+    """The curvature in the linear predictor, or zero where the bin is silenced."""
 
 
 class Laplace(NamedTuple):
@@ -88,37 +88,46 @@ class Laplace(NamedTuple):
     def movable(self) -> Bool[Array, " coefficient"]:
         """Which of the weights and the bias the data set."""
         problem = self.problem
-        movable = jnp.full(problem.design.num_features + 1, ~problem.silent[self.neuron])
-        if problem.free is not None:
-            movable &= jnp.append(problem.free[self.neuron], True)
+        movable = problem.movable(self.neuron)[: problem.design.num_features + 1]
+        movable &= ~problem.silent[self.neuron]
         if problem.sparsity is not None:
             movable &= ~self._sparsity.pinned(self.point)[: len(movable)]
         return movable
+
+    @property
+    def units(self) -> Float[Array, " coefficient"]:
+        units = self.problem.units
+        return jnp.ones(len(self.movable)) if units is None else units[self.neuron]
 
     def log_volume(self) -> Float[Array, ""]:
         """log ∫ posterior / its peak, at the fitted dispersion."""
         center, frame = self._frame()
         curvature = self._total(lambda bins: self._curvature(bins, center, frame.basis))
-        return frame.log_volume(curvature[:-1] + self._prior_curvature(frame.basis))
+        form = curvature[:-1] + self._prior_curvature(frame.basis)
+        return frame.in_units(self.units).log_volume(form)
 
     def spread(self) -> tuple[Spread, Stretches | None, Stretches | None, Array | None]:
         """With blocks, also their sums, those of the trials, and the blocks' numbers of bins."""
         (center, frame), blocks = self._frame(), self.blocks
         basis, size = frame.basis * frame.identified[None], len(center)
 
-        def of_bins(bins: _Bins) -> tuple[Any, ...]:
-            rows, slopes = self._rows(bins, center, basis), bins.slopes[:, :1]
-            scores = jnp.hstack([rows * slopes, bins.slopes[:, 1:], bins.exposure > 0])
-            curvatures = self._curvature(bins, center, basis), bins.dispersion_bend
+        def of_bins(bins: _Derivatives) -> tuple[Any, ...]:
+            rows, derivatives = self._rows(bins, center, basis), bins.derivatives[:, :1]
+            scores = jnp.hstack([rows * derivatives, bins.derivatives[:, 1:], bins.exposure > 0])
+            curvatures = self._curvature(bins, center, basis), bins.dispersion_curvature
             if blocks is None:
                 return *curvatures, sum_of_outer_products(scores, scores), None
-            terms = scores, Stretches(rows * bins.bends[:, :1], bins.bends[:, 0], slopes[:, 0])
+            terms = (
+                scores,
+                Stretches(rows * bins.curvatures[:, :1], bins.curvatures[:, 0], derivatives[:, 0]),
+            )
             return *curvatures, *_summed(terms, bins.cell, len(blocks.block_of_cell))
 
-        curvature, dispersion_bend, scatter, cells = self._total(of_bins)
+        curvature, dispersion_curvature, scatter, cells = self._total(of_bins)
 
         # Profile out the dispersion. Near the Poisson limit its curvature is lost to rounding.
-        leverage = curvature[-1] / jnp.maximum(dispersion_bend, 1)
+        leverage = curvature[-1] / jnp.maximum(dispersion_curvature, 1)
+        leverage *= self.problem.movable(self.neuron)[-1]
         profile = jnp.column_stack([jnp.eye(size), -leverage])
         prior = self._prior_curvature(basis)
         hessian = frame.completed(curvature[:-1] + prior - jnp.outer(leverage, curvature[-1]))
@@ -127,14 +136,14 @@ class Laplace(NamedTuple):
         # Fitting shrinks the scores, by as many coefficients as the prior leaves to the data.
         num_fitted = frame.identified.sum() - (root * (prior @ root)).sum()
 
-        freedom, sums = scatter[-1, -1], (None, None, None)
+        dof, sums = scatter[-1, -1], (None, None, None)
         if blocks is not None:
             scores = _summed(scatter, blocks.block_of_cell, blocks.num_blocks)
             scatter, num_bins = sum_of_outer_products(scores, scores), scores[:, -1].sum()
             # Unequal blocks count as fewer.
-            freedom = safe_divide(num_bins**2, scatter[-1, -1], 0.0) - 1
-            spare = jnp.maximum(num_bins - num_fitted - self.problem.family.has_dispersion, 1)
-            scatter *= safe_divide(freedom + 1, freedom, 1.0) * (num_bins - 1) / spare
+            dof = safe_divide(num_bins**2, scatter[-1, -1], 0.0) - 1
+            spare = jnp.maximum(num_bins - num_fitted - self.problem.has_dispersion, 1)
+            scatter *= safe_divide(dof + 1, dof, 1.0) * (num_bins - 1) / spare
             cells = Stretches(cells.loadings @ root, cells.information.clip(0), cells.residuals)
             by_block = _summed(cells, blocks.block_of_cell, blocks.num_blocks)
             sums = by_block, _summed(cells, blocks.trial_of_cell, blocks.num_trials), scores[:, -1]
@@ -144,7 +153,9 @@ class Laplace(NamedTuple):
         spikes = self.problem.spikes[self.neuron]
         holds = jnp.diagonal(self._prior_curvature(jnp.diag(frame.scale))) * spikes > _LEAST_PRIOR
         spikes_each = spikes / (self.movable & ~holds)[:-1].sum()
-        spread = Spread(axes, frame.identified, sandwich, freedom, center, frame.scale, spikes_each)
+        units = self.units
+        axes, center, scale = axes * units[:, None], center * units[-1] / units, frame.scale * units
+        spread = Spread(axes, frame.identified, sandwich, dof, center, scale, spikes_each)
         return spread, *sums
 
     @property
@@ -154,14 +165,14 @@ class Laplace(NamedTuple):
     def _frame(self) -> tuple[Array, Frame]:
         """The features' means, and the directions that informative bins or the prior determine."""
 
-        def moments(bins: _Bins) -> tuple[Array, Array]:
+        def moments(bins: _Derivatives) -> tuple[Array, Array]:
             return bins.informative[:, 0] @ bins.rows, bins.informative[:, 0] @ bins.rows**2
 
         sums, squares = jax.lax.stop_gradient(self._total(moments))
-        center = (safe_divide(sums, sums[-1], 0.0) * self.movable).at[-1].set(0)
+        center = (safe_divide(sums, sums[-1], 0.0) * self.movable * self.movable[-1]).at[-1].set(0)
 
         def form_in(basis: Square) -> Square:
-            def of_bins(bins: _Bins) -> Square:
+            def of_bins(bins: _Derivatives) -> Square:
                 rows = self._rows(bins, center, basis)
                 return sum_of_outer_products(rows * bins.informative, rows)
 
@@ -169,13 +180,15 @@ class Laplace(NamedTuple):
 
         return center, frame_of(form_in, squares * self.movable)
 
-    def _rows(self, bins: _Bins, center: Array, basis: Square) -> Float[Array, "bin coefficient"]:
+    def _rows(
+        self, bins: _Derivatives, center: Array, basis: Square
+    ) -> Float[Array, "bin coefficient"]:
         return (bins.rows - center[None]) @ (basis * self.movable[:, None])
 
-    def _curvature(self, bins: _Bins, center: Array, basis: Square) -> Array:
+    def _curvature(self, bins: _Derivatives, center: Array, basis: Square) -> Array:
         """The likelihood's negative Hessian, with a last row for the log dispersion."""
         rows = self._rows(bins, center, basis)
-        weighted = jnp.hstack([rows * bins.bends[:, :1], bins.bends[:, 1:]])
+        weighted = jnp.hstack([rows * bins.curvatures[:, :1], bins.curvatures[:, 1:]])
         return sum_of_outer_products(weighted, rows)
 
     def _prior_curvature(self, basis: Square) -> Square:
@@ -188,7 +201,7 @@ class Laplace(NamedTuple):
 
         return curvature_in(basis * self.movable[:, None], log_prior, linear)
 
-    def _total(self, summand: Callable[[_Bins], Any]) -> Any:
+    def _total(self, summand: Callable[[_Derivatives], Any]) -> Any:
         design = self.problem.design
         # Each bin's cell rides in front of its features, so that it is chunked with them.
         labels = jnp.zeros(len(design.shared)) if self.blocks is None else self.blocks.cell_of_bin
@@ -200,27 +213,36 @@ class Laplace(NamedTuple):
 
         return design.total(of_chunk, self.neuron[None], copies=True)
 
-    def _bins(self, chunk: Chunk, cell: Array) -> _Bins:
+    def _bins(self, chunk: Chunk, cell: Array) -> _Derivatives:
         problem = self.problem
         log_ratios = problem.log_ratios(chunk, self.neuron[None])
-        drive, log_dispersion = problem.entry_inputs(chunk, self.point[None])
-        ones, zeros = jnp.ones_like(drive), jnp.zeros_like(drive)
+        predictor, log_dispersion = problem.entry_inputs(chunk, self.point[None])
+        ones, zeros = jnp.ones_like(predictor), jnp.zeros_like(predictor)
 
         def log_likelihood(inputs: Array) -> Array:
             return log_ratios(
                 inputs[:, :1], None if log_dispersion is None else inputs[:, 1:]
             ).sum()
 
-        inputs = jnp.hstack([drive, zeros if log_dispersion is None else log_dispersion])
-        slopes, bend = jax.linearize(jax.grad(log_likelihood), inputs)
-        bends, of_dispersion = bend(jnp.hstack([-ones, zeros])), bend(jnp.hstack([zeros, -ones]))
+        inputs = jnp.hstack([predictor, zeros if log_dispersion is None else log_dispersion])
+        derivatives, hessian_times = jax.linearize(jax.grad(log_likelihood), inputs)
+        curvatures, of_dispersion = (
+            hessian_times(jnp.hstack([-ones, zeros])),
+            hessian_times(jnp.hstack([zeros, -ones])),
+        )
         mean = problem.mean_counts[self.neuron]
-        usual = chunk.exposure * problem.family.information(mean, problem.split(self.point)[2])
-        bend_size = abs(bends[:, :1])
-        informative = bend_size * (bend_size + abs(slopes[:, :1]) > _SILENCED * usual)
+        usual = chunk.exposure * problem.likelihood.information(mean, problem.split(self.point)[2])
+        bend_size = abs(curvatures[:, :1])
+        informative = bend_size * (bend_size + abs(derivatives[:, :1]) > _SILENCED * usual)
         rows = jnp.hstack([chunk.features(self.point), ones])
-        return _Bins(
-            rows, chunk.exposure, cell, slopes, bends, of_dispersion[:, 1].sum(), informative
+        return _Derivatives(
+            rows,
+            chunk.exposure,
+            cell,
+            derivatives,
+            curvatures,
+            of_dispersion[:, 1].sum(),
+            informative,
         )
 
 

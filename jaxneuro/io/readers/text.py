@@ -130,8 +130,8 @@ class Text:
         if not commas or any(re.match(r"-?[\d,]+\.\d|[\d-]+,\d+,", cell) for _, cell in cells):
             return "."
         if self.delimiter != ";":
-            (line, cell), mend = commas[0], 'Give decimal="," or ".".'
-            raise ValueError(f"On line {line}, {cell!r} has a decimal comma or thousands. {mend}")
+            (line, cell), hint = commas[0], 'Give decimal="," or ".".'
+            raise ValueError(f"On line {line}, {cell!r} has a decimal comma or thousands. {hint}")
         return ","
 
     def _refuse_cut_line(self, number: int) -> None:

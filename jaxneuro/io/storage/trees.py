@@ -1,13 +1,13 @@
 """Turn a tree of modules into JSON and named arrays, and back.
 
-A class is recorded by name and its fields by name, so moving the one or reordering the others
-changes nothing. Rebuilding imports no module and calls no code that a file names, except for the
+The library's classes go by their names in `schema.py`, and a user's by their own. Rebuilding
+imports no module and calls no code that a file names, except for the
 constructors of TensorFlow Probability's distributions and bijectors.
 """
 
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import equinox as eqx
@@ -16,10 +16,12 @@ import numpy as np
 
 from jaxneuro.features.bases import Basis
 from jaxneuro.features.terms import Term
+from jaxneuro.io.storage.schema import KINDS
 from jaxneuro.models.distributions import tensorflow_probability
 from jaxneuro.numerics.tracing import to_host
 
 _BASES = eqx.Module, Basis, Term
+_NAMES = {kind.type: name for name, kind in KINDS.items()}
 
 
 class UnsavedOptimizer:
@@ -55,7 +57,10 @@ def describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
             unique += "_"
         arrays[unique] = to_host(value)
         return {"array": unique}
-    if isinstance(value, _BASES):
+    if type(value) in _NAMES:
+        attributes = KINDS[kind := _NAMES[type(value)]].attributes
+        return {"kind": kind, "fields": each({k: getattr(value, a) for k, a in attributes.items()})}
+    if isinstance(value, _BASES) and _package(type(value)) != "jaxneuro":
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return {"class": _name_of(type(value)), "fields": each(fields)}
     if type(value) in (tuple, list):
@@ -78,7 +83,7 @@ def describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         return {"optimizer": None}
     raise TypeError(
         f"{name} is a {type(value).__name__}, which cannot be saved. Files hold arrays, numbers, "
-        "text, lists, tuples, dicts with text keys, and Equinox modules of those."
+        "text, lists, tuples, dicts with text keys, and your own Equinox modules of those."
     )
 
 
@@ -99,8 +104,12 @@ def rebuild(description: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return [rebuild(item, arrays) for item in items]
         case {"dict": fields}:
             return each(fields)
+        case {"kind": name, "fields": fields} if name in KINDS:
+            attributes = KINDS[name].attributes
+            _check_fields(name, attributes, fields)
+            return _instance(KINDS[name].type, {attributes[k]: v for k, v in each(fields).items()})
         case {"class": name, "fields": fields}:
-            return _instance(name, each(fields))
+            return _users_instance(name, each(fields))
         case {"distribution": name, "fields": fields} if kind := _tfp_class("distribution", name):
             return kind(**each(fields))
         case {"bijector": name, "fields": fields} if kind := _tfp_class("bijector", name):
@@ -122,26 +131,41 @@ def _tfp_class(node: str, name: str) -> type | None:
     )
 
 
-def _instance(name: str, fields: dict[str, Any]) -> Any:
+def _users_instance(name: str, fields: dict[str, Any]) -> Any:
     # Of classes that were defined twice, as in a notebook, the later one counts.
-    known = {_name_of(kind): kind for base in _BASES for kind in _subclasses(base)}
-    if name not in known:
+    kinds = (kind for base in _BASES for kind in _subclasses(base) if _package(kind) != "jaxneuro")
+    if (kind := {_name_of(kind): kind for kind in kinds}.get(name)) is None:
         raise ValueError(f"it holds a {name}. If that class is your own, define or import it first")
-    expected = {field.name for field in dataclasses.fields(known[name])}
-    if differing := expected ^ fields.keys():
+    # A base class of ours may have gained fields since, and their defaults change nothing.
+    ours = [base for base in kind.__mro__ if _package(base) == "jaxneuro"]
+    for field in dataclasses.fields(ours[0]) if ours else ():
+        factory = field.default_factory
+        default = field.default if factory is dataclasses.MISSING else factory()
+        if default is not dataclasses.MISSING and field.name not in fields:
+            fields[field.name] = field.metadata.get("converter", lambda value: value)(default)
+    _check_fields(name, [field.name for field in dataclasses.fields(kind)], fields)
+    return _instance(kind, fields)
+
+
+def _check_fields(name: str, expected: Iterable[str], fields: Iterable[str]) -> None:
+    if differing := {*expected} ^ {*fields}:
         raise ValueError(f"its {name} differs from that class in the fields {sorted(differing)}")
-    instance: Any = object.__new__(known[name])
-    for key, value in fields.items():
+
+
+def _instance(kind: type, attributes: dict[str, Any]) -> Any:
+    instance: Any = object.__new__(kind)
+    for key, value in attributes.items():
         object.__setattr__(instance, key, value)
     return instance
 
 
+def _package(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
 def _name_of(kind: type) -> str:
-    package = kind.__module__.partition(".")[0]
-    if package == "jaxneuro":
-        return kind.__name__
-    # A user's class may move from a script into a module, but a library's may share its name.
-    return f"{package if package == 'equinox' else 'user'}:{kind.__name__}"
+    """A user's class may move from a script into a module, but Equinox's may share its name."""
+    return f"{'equinox' if _package(kind) == 'equinox' else 'user'}:{kind.__name__}"
 
 
 def _subclasses(base: type) -> Iterator[type]:

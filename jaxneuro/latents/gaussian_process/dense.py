@@ -18,19 +18,21 @@ type Kernels = Float[Array, "latent time time"]
 
 @jax.custom_jvp
 def log_normalizer(kernels: Kernels, evidence: Evidence) -> Float[Array, ""]:
-    return _value_and_slopes(kernels, evidence)[0]
+    return _value_and_gradients(kernels, evidence)[0]
 
 
 @log_normalizer.defjvp
 @full_precision
 def _tangent(primals: tuple[Kernels, Evidence], tangents: tuple[Kernels, Evidence]) -> tuple:
     """Differentiating through the factorisation would cost several more of them."""
-    value, slopes = _value_and_slopes(*primals)
+    value, gradients = _value_and_gradients(*primals)
     changes = (tangents[0], tangents[1].shifts, tangents[1].precision)
-    return value, sum((slope * change).sum() for slope, change in zip(slopes, changes, strict=True))
+    return value, sum(
+        (gradient * change).sum() for gradient, change in zip(gradients, changes, strict=True)
+    )
 
 
-def _value_and_slopes(kernels: Kernels, evidence: Evidence) -> tuple[Array, tuple[Array, ...]]:
+def _value_and_gradients(kernels: Kernels, evidence: Evidence) -> tuple[Array, tuple[Array, ...]]:
     shifts, precision, in_trial = evidence
     num_trials, num_bins, size = shifts.shape
     # A rounding's worth of precision lets latents that nothing observes be whitened too.
@@ -45,15 +47,15 @@ def _value_and_slopes(kernels: Kernels, evidence: Evidence) -> tuple[Array, tupl
 
     targets = cho_solve((root, True), shifts.reshape(-1, size).T).T.reshape(num_trials, -1)
     innovations = (targets @ whitener.T) * in_trial.repeat(size, 1)
-    pulls = (innovations @ whitener).reshape(shifts.shape).transpose(2, 0, 1)
-    means = (pulls @ kernels).transpose(1, 2, 0)
+    weighted_innovations = (innovations @ whitener).reshape(shifts.shape).transpose(2, 0, 1)
+    means = (weighted_innovations @ kernels).transpose(1, 2, 0)
     lasting = in_trial.sum(0, dtype=shifts.dtype)
     weights = lasting.repeat(size)
     value = (shifts * means).sum() / 2 - weights @ jnp.log(jnp.diagonal(factor))
 
     by_latent = whitener.reshape(-1, num_bins, size).transpose(2, 0, 1)
     of_kernels = (
-        pulls.swapaxes(1, 2) @ pulls
+        weighted_innovations.swapaxes(1, 2) @ weighted_innovations
         - (by_latent * weights[None, :, None]).swapaxes(1, 2) @ by_latent
     )
     # Bin s informs bin t in those trials that last until both.

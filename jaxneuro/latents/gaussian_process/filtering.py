@@ -29,7 +29,7 @@ class Evidence(NamedTuple):
     in_trial: Bool[Array, "trial time"]
 
 
-class _Belief(NamedTuple):
+class _Estimate(NamedTuple):
     """Several means that share a covariance."""
 
     means: Float[Array, "row state"]
@@ -37,15 +37,15 @@ class _Belief(NamedTuple):
 
 
 class _Record(NamedTuple):
-    """What one bin leaves behind. `pulls` is the slope of the log normaliser in `predicted`."""
+    """What one bin leaves behind. `weighted_innovations` is the slope of the log normaliser in `predicted`."""
 
     predicted: Float[Array, "row latent"]
-    pulls: Float[Array, "row latent"]
+    weighted_innovations: Float[Array, "row latent"]
     filtered: Float[Array, "row latent"]
     log_determinant: Float[Array, ""]
 
     def log_normalizers(self, shifts: Float[Array, "time row latent"]) -> Float[Array, "time row"]:
-        fit = (shifts * self.filtered + self.predicted * self.pulls).sum(-1)
+        fit = (shifts * self.filtered + self.predicted * self.weighted_innovations).sum(-1)
         return (fit - self.log_determinant[..., None]) / 2
 
 
@@ -62,11 +62,13 @@ def log_prior(timescales: Array, latents: Latents, in_trial: Bool[Array, "trial 
     change, size = state_change(timescales), len(timescales)
     noise = _process_noise(change)
 
-    def advance(belief: _Belief, values: Float[Array, "trial latent"]) -> tuple[_Belief, Array]:
-        cross = _SMOOTH * belief.covariance[:size]
+    def advance(
+        estimate: _Estimate, values: Float[Array, "trial latent"]
+    ) -> tuple[_Estimate, Array]:
+        cross = _SMOOTH * estimate.covariance[:size]
         variances = _SMOOTH * jnp.diagonal(cross) + WHITE
-        errors, gain = values - _SMOOTH * belief.means[:, :size], cross / variances[:, None]
-        updated = _Belief(belief.means + errors @ gain, belief.covariance - cross.T @ gain)
+        errors, gain = values - _SMOOTH * estimate.means[:, :size], cross / variances[:, None]
+        updated = _Estimate(estimate.means + errors @ gain, estimate.covariance - cross.T @ gain)
         terms = jnp.log(2 * math.pi * variances)[None] + errors**2 / variances[None]
         return _carried_on(updated, change, noise), -terms.sum(-1) / 2
 
@@ -96,40 +98,47 @@ def _one_ahead(evidence: Evidence) -> Latents:
     return jnp.where((jnp.roll(in_trial, 1, 1) & ~in_trial)[..., None], evidence.shifts, 0)
 
 
-def _stationary(change: Square, num_rows: int) -> _Belief:
-    return _Belief(jnp.zeros((num_rows, len(change))), jnp.eye(len(change)))
+def _stationary(change: Square, num_rows: int) -> _Estimate:
+    return _Estimate(jnp.zeros((num_rows, len(change))), jnp.eye(len(change)))
 
 
 def _process_noise(change: Square) -> Square:
     return -(change + change.T + change @ change.T)
 
 
-def _carried_on(belief: _Belief, change: Square, noise: Square) -> _Belief:
+def _carried_on(estimate: _Estimate, change: Square, noise: Square) -> _Estimate:
     """One bin later. The covariance is built in halves, so that it stays exactly symmetric."""
-    moved = change @ belief.covariance
-    half = (belief.covariance + noise + moved @ change.T) / 2 + moved
-    return _Belief(belief.means + belief.means @ change.T, half + half.T)
+    moved = change @ estimate.covariance
+    half = (estimate.covariance + noise + moved @ change.T) / 2 + moved
+    return _Estimate(estimate.means + estimate.means @ change.T, half + half.T)
 
 
 def _filter(
-    change: Square, start: _Belief, shifts: Float[Array, "time row latent"], precision: Array
-) -> tuple[_Belief, _Record]:
+    change: Square, start: _Estimate, shifts: Float[Array, "time row latent"], precision: Array
+) -> tuple[_Estimate, _Record]:
     """The Kalman filter. `precision` is one matrix, or one for each bin."""
     size, noise = shifts.shape[-1], _process_noise(change)
 
-    def advance(belief: _Belief, inputs: tuple[Array, Array | None]) -> tuple[_Belief, _Record]:
+    def advance(
+        estimate: _Estimate, inputs: tuple[Array, Array | None]
+    ) -> tuple[_Estimate, _Record]:
         shift, own = inputs
         seen = precision if own is None else own
-        cross = _SMOOTH * belief.covariance[:size]
+        cross = _SMOOTH * estimate.covariance[:size]
         variance = _SMOOTH * cross[:, :size] + WHITE * jnp.eye(size)
         discount, log_determinant = inverse_and_log_determinant(jnp.eye(size) + seen @ variance)
 
-        predicted = _SMOOTH * belief.means[:, :size]
-        pulls = (shift - predicted @ seen) @ discount.T
-        means = belief.means + pulls @ cross
-        covariance = belief.covariance - cross.T @ (discount @ seen @ cross)
-        following = _carried_on(_Belief(means, covariance), change, noise)
-        return following, _Record(predicted, pulls, predicted + pulls @ variance, log_determinant)
+        predicted = _SMOOTH * estimate.means[:, :size]
+        weighted_innovations = (shift - predicted @ seen) @ discount.T
+        means = estimate.means + weighted_innovations @ cross
+        covariance = estimate.covariance - cross.T @ (discount @ seen @ cross)
+        following = _carried_on(_Estimate(means, covariance), change, noise)
+        return following, _Record(
+            predicted,
+            weighted_innovations,
+            predicted + weighted_innovations @ variance,
+            log_determinant,
+        )
 
     return jax.lax.scan(advance, start, (shifts, precision if precision.ndim == 3 else None))
 
@@ -145,28 +154,30 @@ def by_segments(change: Square, evidence: Evidence, length: int) -> Float[Array,
         jax.lax.collapse(_cut(values, length), 0, 2).swapaxes(0, 1)
         for values in (evidence.shifts, _one_ahead(evidence), evidence.in_trial)
     )
-    known = _Belief(jnp.eye(size + in_trial.shape[1], size), jnp.zeros((size, size)))
+    known = _Estimate(jnp.eye(size + in_trial.shape[1], size), jnp.zeros((size, size)))
     ends, record = _filter(
         change, known, jnp.pad(shifts, ((0, 0), (size, 0), (0, 0))), evidence.precision
     )
 
     responses, transfer = record.predicted[:, :size], ends.means[:size]
-    precisions = jnp.cumsum(-responses @ record.pulls[:, :size].swapaxes(1, 2), 0)
+    precisions = jnp.cumsum(-responses @ record.weighted_innovations[:, :size].swapaxes(1, 2), 0)
     precisions = jnp.pad(precisions, ((1, 0), (0, 0), (0, 0)))
     record = _Record(*(rows[:, size:] for rows in record[:3]), record.log_determinant)  # type: ignore[call-arg]
-    first_shifts = jnp.einsum("tsl,trl->rs", responses, record.pulls * in_trial[..., None] + ahead)
+    first_shifts = jnp.einsum(
+        "tsl,trl->rs", responses, record.weighted_innovations * in_trial[..., None] + ahead
+    )
     within = jnp.where(in_trial, record.log_normalizers(shifts), 0).sum()
     within += (ahead * record.predicted).sum()
 
-    def join(belief: tuple[Array, Square], segment: tuple[Array, Array, Array]) -> tuple:
-        (mean, covariance), (shift, num_bins, end) = belief, segment
+    def join(estimate: tuple[Array, Square], segment: tuple[Array, Array, Array]) -> tuple:
+        (mean, covariance), (shift, num_bins, end) = estimate, segment
         seen = precisions[num_bins]
         discount, log_determinant = inverse_and_log_determinant(jnp.eye(size) + seen @ covariance)
-        pull = discount @ (shift - seen @ mean)
-        filtered = mean + covariance @ pull
+        weighted_innovation = discount @ (shift - seen @ mean)
+        filtered = mean + covariance @ weighted_innovation
         carried = transfer.T @ covariance @ discount @ transfer
         following = (filtered @ transfer + end, (carried + carried.T) / 2 + ends.covariance)
-        return following, (shift @ filtered + mean @ pull - log_determinant) / 2
+        return following, (shift @ filtered + mean @ weighted_innovation - log_determinant) / 2
 
     def of_trial(segments: tuple) -> Array:
         return jax.lax.scan(join, (jnp.zeros(size), jnp.eye(size)), segments)[1].sum()
@@ -181,9 +192,9 @@ def bin_by_bin(change: Square, evidence: Evidence) -> Float[Array, ""]:
     num_bins = evidence.in_trial.shape[1]
     length = num_bins if num_bins <= 256 else math.isqrt(num_bins)
 
-    def of_piece(belief: _Belief, piece: tuple[Array, Array]) -> tuple[_Belief, Array]:
-        belief, record = _filter(change, belief, *piece)
-        return belief, record.log_normalizers(piece[0]).sum()
+    def of_piece(estimate: _Estimate, piece: tuple[Array, Array]) -> tuple[_Estimate, Array]:
+        estimate, record = _filter(change, estimate, *piece)
+        return estimate, record.log_normalizers(piece[0]).sum()
 
     def of_trial(pieces: tuple[Array, Array]) -> Array:
         return jax.lax.scan(jax.checkpoint(of_piece), _stationary(change, 1), pieces)[1].sum()

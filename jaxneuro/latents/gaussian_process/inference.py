@@ -39,8 +39,8 @@ def posterior_moments(timescales: Array, evidence: Evidence) -> tuple[Array, Lat
     def of_evidence(shifts: Latents, precision: Array) -> Array:
         return log_normalizer(timescales, Evidence(shifts, precision, evidence.in_trial))
 
-    value, (means, slope) = jax.value_and_grad(of_evidence, (0, 1))(*evidence[:2])
-    return value, means, -(slope + slope.swapaxes(-1, -2))
+    value, (means, gradient) = jax.value_and_grad(of_evidence, (0, 1))(*evidence[:2])
+    return value, means, -(gradient + gradient.swapaxes(-1, -2))
 
 
 def marginal_covariances(

@@ -23,7 +23,7 @@ class Site(NamedTuple):
     shift: Vectors
 
 
-class Gaussian(NamedTuple):
+class Marginal(NamedTuple):
     mean: Vectors
     covariance: Matrices
 
@@ -83,17 +83,17 @@ def futures(cut: Cut, own: Site, across: Transition) -> tuple[Site, Transition]:
     return Site(_stacked(future.precision), _stacked(future.shift)[:, 0]), crossings
 
 
-def starts(first: Gaussian, crossings: Transition) -> Gaussian:
+def starts(first: Marginal, crossings: Transition) -> Marginal:
     """The posterior of each block's first bin, from that of the first block's."""
 
-    def step_on(state: Gaussian, crossing: Transition) -> tuple[Gaussian, Gaussian]:
+    def step_on(state: Marginal, crossing: Transition) -> tuple[Marginal, Marginal]:
         matrix, offset, noise = crossing
         covariance = symmetric(matrix @ state.covariance @ matrix.mT + noise)
-        return Gaussian(matrix @ state.mean + offset, covariance), state
+        return Marginal(matrix @ state.mean + offset, covariance), state
 
     first = jax.tree.map(lambda leaf: leaf[0], _by_block(first, 1))
     _, states = jax.lax.scan(step_on, first, crossings)
-    return Gaussian(_stacked(states.mean)[:, 0], _stacked(states.covariance))
+    return Marginal(_stacked(states.mean)[:, 0], _stacked(states.covariance))
 
 
 def _by_block(stacks: Any, num_blocks: int) -> Any:

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxneuro.latents.linear_dynamics import blocks
+from jaxneuro.latents.linear_dynamics.blocks import Marginal, Site
 from jaxneuro.numerics import stacks
-from jaxneuro.latents.linear_dynamics.blocks import Gaussian, Site
 from jaxneuro.numerics.stacks import Matrices, Vectors, applied, product, transposed
 
 type Series = Float[Array, "latent time trial"]
@@ -59,7 +59,7 @@ class _Conditional(NamedTuple):
 
     covariance: Matrices
     gain_diagonal: Vectors
-    pull: Vectors
+    weighted_innovation: Vectors
     log_determinant: Float[Array, " trial"]
 
     @property
@@ -88,19 +88,21 @@ def smooth(chain: Chain, precision: Triangles, shift: Series) -> Moments:
         start = blocks.starts(start, crossings)
     series, by_state, resolved = _forward(chain.dynamics, start, steps, onward)
     mean, covariance, lagged, noise, divergence = map(cut.join, series)
-    of_first = stacks.total(first.pull**2 - first.gain_diagonal) + first.log_determinant
+    of_first = (
+        stacks.total(first.weighted_innovation**2 - first.gain_diagonal) + first.log_determinant
+    )
     return Moments(
         mean,
         covariance,
         lagged,
-        jnp.concatenate([first.pull[:, None], noise[:, :-1]], 1),
+        jnp.concatenate([first.weighted_innovation[:, None], noise[:, :-1]], 1),
         divergence.sum(0) + of_first / 2,
         by_state,
         jnp.stack([first.gain.sum(-1), resolved]),
     )
 
 
-def update(mean: Vectors, root: Matrices, site: Site) -> tuple[Gaussian, _Conditional]:
+def update(mean: Vectors, root: Matrices, site: Site) -> tuple[Marginal, _Conditional]:
     """The posterior of x = mean + root @ w under one site, and that of w."""
     noise = _condition(
         Site(
@@ -109,7 +111,7 @@ def update(mean: Vectors, root: Matrices, site: Site) -> tuple[Gaussian, _Condit
         )
     )
     covariance = product(root, product(noise.covariance, transposed(root)))
-    return Gaussian(mean + applied(root, noise.pull), covariance), noise
+    return Marginal(mean + applied(root, noise.weighted_innovation), covariance), noise
 
 
 def _condition(site: Site) -> _Conditional:
@@ -129,21 +131,23 @@ def _backward(
     def step_back(future: Site, inputs: tuple) -> tuple[Site, _Conditional]:
         (precision, shift), drive = inputs
         step = _condition(future)
-        step = step._replace(pull=step.pull - applied(step.gain, drive))
+        step = step._replace(
+            weighted_innovation=step.weighted_innovation - applied(step.gain, drive)
+        )
         from_future = stacks.mixed(dynamics.T, stacks.mixed_columns(dynamics.T, step.gain))
         precision = stacks.unpacked(precision) + from_future
-        return Site(precision, shift + dynamics.T @ step.pull), step
+        return Site(precision, shift + dynamics.T @ step.weighted_innovation), step
 
     return jax.lax.scan(step_back, future, (sites, onward), reverse=True)
 
 
 def _forward(
-    dynamics: Array, start: Gaussian, steps: _Conditional, onward: Array
+    dynamics: Array, start: Marginal, steps: _Conditional, onward: Array
 ) -> tuple[tuple[Array, ...], Array, Array]:
     def step_on(carry: tuple, inputs: tuple[_Conditional, Vectors]) -> tuple:
         ((mean, covariance), by_state, resolved), (step, drive) = carry, inputs
         predicted, gain = dynamics @ mean, step.gain
-        noise = step.pull - applied(gain, predicted)
+        noise = step.weighted_innovation - applied(gain, predicted)
         crossed = stacks.mixed(dynamics, covariance)
         spread = stacks.mixed_columns(dynamics, crossed)
         explained = product(spread, gain)
@@ -155,7 +159,7 @@ def _forward(
         divergence = (stacks.total(noise**2) + step.log_determinant - trace) / 2
         lagged = product(step.covariance, crossed)
         outputs = (mean, stacks.packed(covariance), lagged, noise, divergence)
-        return (Gaussian(predicted + drive + noise, following), by_state, resolved), outputs
+        return (Marginal(predicted + drive + noise, following), by_state, resolved), outputs
 
     zeros = jnp.zeros_like(dynamics)
     (_, by_state, resolved), series = jax.lax.scan(step_on, (start, zeros, zeros), (steps, onward))
@@ -170,7 +174,7 @@ def _across(dynamics: Array, steps: _Conditional, onward: Array) -> blocks.Trans
         kept = product(later.matrix, step.covariance)
         return blocks.Transition(
             stacks.mixed_columns(dynamics.T, kept),
-            later.offset + applied(later.matrix, drive + step.pull),
+            later.offset + applied(later.matrix, drive + step.weighted_innovation),
             later.noise + product(kept, transposed(later.matrix)),
         ), None
 

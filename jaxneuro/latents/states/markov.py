@@ -28,7 +28,7 @@ from jaxneuro.numerics.tracing import in_any_lane
 type Messages = Float[Array, "trial time state"]
 
 
-class Chain(NamedTuple):
+class HiddenChain(NamedTuple):
     """A Markov chain, and the evidence about its states."""
 
     initial: Float[Array, " state"]
@@ -43,7 +43,7 @@ class Smoothed(NamedTuple):
     transition_counts: Float[Array, "state state"]
 
 
-def filter_states(chain: Chain) -> tuple[Float[Array, ""], Messages]:
+def filter_states(chain: HiddenChain) -> tuple[Float[Array, ""], Messages]:
     """The summed log marginal likelihood, and each state's probability given bins up to now."""
 
     def run(ring: Semiring) -> tuple[Array, Array]:
@@ -53,7 +53,7 @@ def filter_states(chain: Chain) -> tuple[Float[Array, ""], Messages]:
     return _in_exact_arithmetic(run, chain)
 
 
-def smooth_states(chain: Chain) -> Smoothed:
+def smooth_states(chain: HiddenChain) -> Smoothed:
     """Each state's probability given the whole trial, and the expected number of transitions."""
 
     def run(ring: Semiring) -> Smoothed:
@@ -79,12 +79,12 @@ def smooth_states(chain: Chain) -> Smoothed:
     return _in_exact_arithmetic(run, chain)
 
 
-def most_likely_path(chain: Chain) -> Int[Array, "trial time"]:
+def most_likely_path(chain: HiddenChain) -> Int[Array, "trial time"]:
     """The jointly most probable states."""
     return _trace_back(chain, _forward(MAX, chain)[2])
 
 
-def sample_path(chain: Chain, key: PRNGKeyArray) -> Int[Array, "trial time"]:
+def sample_path(chain: HiddenChain, key: PRNGKeyArray) -> Int[Array, "trial time"]:
     """One draw of the states from their posterior, by the Gumbel-max trick."""
     scores = _in_exact_arithmetic(lambda ring: ring.to_log(_forward(ring, chain)[2]), chain)
     return _trace_back(chain, scores + draw(jax.random.gumbel, key, scores.shape, scores.dtype))
@@ -104,7 +104,7 @@ def sample_prior(
     return jax.lax.scan(choose, jnp.full(shape[0], len(initial)), noise)[1].T
 
 
-def _in_exact_arithmetic(run: Callable[[Semiring], Any], chain: Chain) -> Any:
+def _in_exact_arithmetic(run: Callable[[Semiring], Any], chain: HiddenChain) -> Any:
     """Use plain probabilities unless underflow could change the answer.
 
     Every state is predicted with at least the smallest transition probability. While that is
@@ -115,7 +115,7 @@ def _in_exact_arithmetic(run: Callable[[Semiring], Any], chain: Chain) -> Any:
     return jax.lax.cond(unsafe, lambda: run(LOG), lambda: run(SCALED))
 
 
-def _forward(ring: Semiring, chain: Chain) -> tuple[Messages, Messages, Messages, Array]:
+def _forward(ring: Semiring, chain: HiddenChain) -> tuple[Messages, Messages, Messages, Array]:
     peaks = jax.lax.stop_gradient(chain.log_likelihoods.max(-1, keepdims=True))
     likelihoods = ring.from_log(chain.log_likelihoods - peaks)
     start, matrix = ring.encode(chain.initial), ring.encode(chain.transitions)
@@ -179,7 +179,7 @@ def _num_blocks(num_trials: int, num_bins: int, num_states: int) -> int:
     return math.isqrt(num_bins) if idle and num_bins >= 1024 else 1
 
 
-def _trace_back(chain: Chain, scores: Messages) -> Int[Array, "trial time"]:
+def _trace_back(chain: HiddenChain, scores: Messages) -> Int[Array, "trial time"]:
     """From the last bin back, choose the state whose score and onward transition are best."""
     log_arrivals = LOG.encode(chain.transitions.T)
     continues = jnp.pad(chain.in_trial[:, 1:], ((0, 0), (0, 1)))

@@ -7,14 +7,13 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.glm.params import GLMParams
+from jaxneuro.models.glm.params import GLMParams, coefficients_of
 from jaxneuro.models.glm.placement import PlacedPriors
 from jaxneuro.models.glm.priors import Ridge, Smooth
 from jaxneuro.models.glm.structure import GLMStructure
-from jaxneuro.regression.design import Chunk
 from jaxneuro.regression.identification import curvature_in, frame_of
 from jaxneuro.regression.objective import Regression
 from jaxneuro.regression.uncertainty import Laplace
@@ -22,13 +21,11 @@ from jaxneuro.regression.uncertainty import Laplace
 
 def log_evidences(model: GLMStructure, params: GLMParams, data: Trials) -> Float[Array, " neuron"]:
     problem = model.regression(data, params)
-    problem, points = replace(problem, design=problem.design.stored()), params.coefficients()
-    gaussian = _gaussian_part(problem)
-
-    def log_likelihoods(chunk: Chunk) -> Array:
-        ratios = problem.log_ratios(chunk, problem.neurons)(*problem.entry_inputs(chunk, points))
-        reference = jax.lax.stop_gradient(problem.mean_counts)[None]
-        return (ratios + problem.family.baseline(chunk.counts, chunk.exposure, reference)).sum(0)
+    problem, points = (
+        replace(problem, design=problem.design.stored()),
+        coefficients_of(params, problem),
+    )
+    gaussian = _gaussian_part(problem, model.history is not None)
 
     def log_occam_factor(inputs: tuple[Array, Array]) -> Array:
         laplace = Laplace(problem, *inputs)
@@ -36,25 +33,28 @@ def log_evidences(model: GLMStructure, params: GLMParams, data: Trials) -> Float
         if problem.prior is not None:
             total += problem.prior(weights, laplace.neuron)
         if gaussian is not None:
-            total -= _log_integral(gaussian, laplace.neuron, laplace.movable[:-1])
+            total -= _log_integral(gaussian, laplace)
         return total
 
     factors = jax.lax.map(jax.checkpoint(log_occam_factor), (points, problem.neurons))
-    return problem.design.total(log_likelihoods) + jnp.where(problem.silent, 0, factors)
+    return problem.log_likelihoods(points) + jnp.where(problem.silent, 0, factors)
 
 
-def _log_integral(gaussian: PlacedPriors, neuron: Array, free: Bool[Array, " feature"]) -> Array:
+def _log_integral(gaussian: PlacedPriors, laplace: Laplace) -> Array:
     """A product of Gaussian densities is not normalised, even where each of them is."""
+    neuron, free = laplace.neuron, laplace.movable[:-1]
     zeros = jnp.zeros(len(free))
 
     def form_in(basis: Array) -> Array:
         return curvature_in(basis * free[:, None], lambda weights: gaussian(weights, neuron), zeros)
 
     frame = frame_of(form_in, zeros)
-    return gaussian(zeros, neuron) + frame.log_volume(form_in(frame.basis))
+    return gaussian(zeros, neuron) + frame.in_units(laplace.units[:-1]).log_volume(
+        form_in(frame.basis)
+    )
 
 
-def _gaussian_part(problem: Regression) -> PlacedPriors | None:
+def _gaussian_part(problem: Regression, has_own_history: bool) -> PlacedPriors | None:
     """The `Ridge` and `Smooth` priors. Any other must be normalised as it stands."""
     placed = problem.prior
     if problem.sparsity is not None:
@@ -65,7 +65,7 @@ def _gaussian_part(problem: Regression) -> PlacedPriors | None:
     if not isinstance(placed, PlacedPriors):
         return None
     held = [(g.start, g.stop) for g in placed.groups if g.name == "coupling"]
-    taken = [*placed.ranges, *(held if problem.free is not None else [])]
+    taken = [*placed.ranges, *(held if has_own_history else [])]
     kept = []
     for prior, (start, stop) in zip(placed.priors, placed.ranges, strict=True):
         if isinstance(prior, Ridge | Smooth):

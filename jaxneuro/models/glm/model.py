@@ -1,9 +1,9 @@
 """The generalised linear model, which with stimulus features alone is the LNP model.
 
-    drive[t, n] = inputs[t] · weights[:, n] + filtered past spikes + bias[n]
-    counts[t, n] ~ Poisson(exp(drive[t, n]) × observed seconds)
+    predictor[t, n] = inputs[t] · weights[:, n] + filtered past spikes + bias[n]
+    counts[t, n] ~ Poisson(exp(predictor[t, n]) × observed seconds)
 
-Other links and families are in `numerics.regression.families`.
+Other links and families are in `likelihoods`.
 """
 
 from dataclasses import replace
@@ -19,26 +19,26 @@ from jaxneuro.data.trials import Trials
 from jaxneuro.features.curves import Curve
 from jaxneuro.models.glm.evidence import log_evidences
 from jaxneuro.models.glm.filters import spike_filter
-from jaxneuro.models.glm.params import GLMParams, params_from
+from jaxneuro.models.glm.params import GLMParams, coefficients_of, params_from
 from jaxneuro.models.glm.placement import PlacedPriors
 from jaxneuro.models.glm.posterior import GLMPosterior, posterior_of
 from jaxneuro.models.glm.priors import WeakRidge
 from jaxneuro.models.glm.simulation import refuse_runaway, simulate
-from jaxneuro.models.glm.structure import GLMStructure
-from jaxneuro.models.protocol import Info, State, as_seen_by, checked
-from jaxneuro.regression import solver
+from jaxneuro.models.glm.structure import GLMStructure, Totals
+from jaxneuro.models.protocol import as_seen_by, checked
+from jaxneuro.numerics.densities import positive
 from jaxneuro.regression.geometry import Geometry, geometry_of
 from jaxneuro.regression.objective import Coefficients, Regression
 from jaxneuro.regression.runaway import runaway_weights
+from jaxneuro.regression.solver import PopulationNewton, RegressionState, newton_step
+from jaxneuro.solvers.protocol import Info, Solver, State
 
 
-class _Cache(NamedTuple):
+class _GLMCache(NamedTuple):
+    totals: Totals
     geometry: Geometry
-    baseline: Float[Array, ""]
-    spikes: Float[Array, " neuron"]
-    exposed: Float[Array, " neuron"]
+    constant: Float[Array, ""]
     stored_features: tuple[Array, Array | None] | None
-    feature_sizes: Float[Array, "feature #neuron"] | None
 
 
 class GLM(GLMStructure):
@@ -48,21 +48,24 @@ class GLM(GLMStructure):
         prior: `jn.Ridge`, `jn.Smooth`, `jn.Lasso`, `jn.GroupLasso` or a smooth TensorFlow
             Probability distribution; a list of them, which add; or a dict of those by group name.
             By default `jn.WeakRidge()`, which keeps weights finite. None gives maximum likelihood.
-        link: "exp" or "softplus", from the drive to spikes per second.
-        family: "poisson", "negative_binomial" or "bernoulli".
+        link: "exp" or "softplus", from the linear predictor to spikes per second.
+        family: "poisson", "negative_binomial", "bernoulli", or "gaussian" for real values, whose
+            mean is the linear predictor itself.
         groups: Names for consecutive columns of the inputs, as `{name: number of columns}`. The
             weights on past spikes form the groups "coupling" and "history".
         history: Filters over each neuron's own past spikes: a basis over seconds, a whole number
             of lags, or a `(lag, function)` array whose first row is one bin back.
         coupling: The same, over the past spikes of `sources`.
         sources: Column positions or a boolean mask. By default, every neuron.
+        frozen: Values by parameter name, which a fit leaves as they are. See `freeze`.
     """
 
     params_class: ClassVar = GLMParams
-    default_max_steps: ClassVar[int] = 500
-    default_tol: ClassVar[float] = 1e-9
     is_encoding: ClassVar[bool] = True
-    unrolls_advance: ClassVar[bool] = False
+
+    @property
+    def solver(self) -> Solver:
+        return PopulationNewton(self._as_regression, self._params, max_steps=500, tol=1e-9)
 
     @checked
     def init(self, data: Trials, *, key: PRNGKeyArray | None = None) -> State:
@@ -72,24 +75,22 @@ class GLM(GLMStructure):
     @checked
     def step(self, state: State, data: Trials) -> tuple[State, Info]:
         """One exact, damped Newton step for every neuron."""
-        problem, cache = self._cached_regression(data, state.cache), state.cache
-        point = state.params.coefficients()
-        stepped, place, gains = solver.newton_step(problem, cache.geometry, point)
-        info = Info(
-            problem.log_posterior(point, place.value) + cache.baseline, remaining=gains.sum()
-        )
-        return replace(state, params=params_from(stepped, problem, self.has_history, data)), info
+        problem, geometry, point, constant = self._as_regression(state, data)
+        stepped, place, gains = newton_step(problem, geometry, point)
+        info = Info(problem.log_posterior(point, place.value) + constant, remaining=gains.sum())
+        return replace(state, params=self._params(stepped, problem, data)), info
 
     @checked
     def log_likelihood(self, params: GLMParams, data: Trials) -> Float[Array, ""]:
         """log p(data | params)."""
-        return self.regression(data, params).log_likelihood(params.coefficients())
+        problem = self.regression(data, params)
+        return problem.log_likelihoods(coefficients_of(params, problem)).sum()
 
     @checked
     def log_joint(self, params: GLMParams, latents: None, data: Trials) -> Float[Array, ""]:
-        problem, point = self.regression(data, params), params.coefficients()
+        point = coefficients_of(params, problem := self.regression(data, params))
         smooth = jax.vmap(problem.smooth_log_prior)(point, problem.neurons)
-        return problem.log_likelihood(point) + problem.log_posterior(point, smooth)
+        return problem.log_likelihoods(point).sum() + problem.log_posterior(point, smooth)
 
     @checked
     def infer(
@@ -120,7 +121,7 @@ class GLM(GLMStructure):
     def filter(
         self, name: str, fitted: GLMParams | GLMPosterior, *, num_errors: float = 1.0
     ) -> Curve:
-        """What one spike adds to the drive at each lag, by "history" or "coupling"."""
+        """What one spike adds to the linear predictor at each lag, by "history" or "coupling"."""
         return spike_filter(self, name, fitted, num_errors)
 
     @checked
@@ -128,9 +129,11 @@ class GLM(GLMStructure):
         self, params: GLMParams, data: Trials, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "trial time neuron"]:
         """Expected counts, given the inputs and the observed spikes of earlier bins."""
-        problem, point = self.regression(data, params), params.coefficients()
-        means = problem.design.stack(lambda chunk: problem.family.mean(chunk.drive(point)))
-        return means.reshape(data.shape)
+        problem = self.regression(data, params, self.totals(data, in_own_units=True))
+        point = coefficients_of(params, problem)
+        means = problem.design.stack(lambda chunk: problem.likelihood.mean(chunk.predictor(point)))
+        means = means.reshape(data.shape)
+        return means if data.real_valued else positive(means)
 
     def sample(self, params: GLMParams, *, key: PRNGKeyArray, like: Trials) -> tuple[None, Trials]:
         """Simulate, feeding each bin's spikes back into the next.
@@ -145,51 +148,32 @@ class GLM(GLMStructure):
 
     @checked
     def _sample(self, params: GLMParams, *, key: PRNGKeyArray, like: Trials) -> tuple[None, Trials]:
-        return None, like.with_counts(simulate(self.regression(like, params), params, like, key))
+        problem = self.regression(like, params, self.totals(like, in_own_units=True))
+        drawn = like.with_counts(simulate(problem, params, like, key))
+        return None, replace(drawn, real_valued=self.accepts_real_values)
 
     def resume(self, params: GLMParams | None, data: Trials) -> State:
         data = as_seen_by(params, data)
-        sizes = self.feature_sizes(data)
-        problem = self.regression(data, sizes=sizes)
-        point = self._start(problem, params)
-        stored = replace(problem, design=problem.design.stored())
-        features = (
-            None if stored.design is problem.design else (stored.design.shared, stored.design.own)
-        )
-        geometry = self._geometry(stored, data)
-        totals = stored.baseline(), problem.spikes, problem.exposed
-        cache = _Cache(geometry, *totals, features, sizes)
-        params = params_from(point, problem, self.has_history, data)
-        return State(params, optimizer=solver.start_ascent(point), cache=cache)
-
-    def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
-        problem, before = self._cached_regression(data, state.cache), state.optimizer
-        after = solver.climb(problem, state.cache.geometry, before, tolerance)
-        # The first try evaluates the start itself. Later ones already know their starting value.
-        values = jnp.where(before.num_tries == 0, after.place.value, before.place.value)
-        objective = problem.log_posterior(before.place.point, values) + state.cache.baseline
-        params = params_from(after.place.point, problem, self.has_history, data)
-        info = Info(objective, remaining=jnp.where(before.done.all(), 0, jnp.inf))
-        return replace(state, params=params, optimizer=after), info
-
-    def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:
-        problem, point = self.regression(data), state.params.coefficients()
-        problem = replace(problem, design=problem.design.stored())
-        stepped, place = solver.preconditioned_step(problem, self._geometry(problem, data), point)
-        stepped = jnp.where(problem.silent[:, None], self._start(problem, None), stepped)
-        info = Info(problem.log_posterior(point, place.value) + problem.baseline())
-        return State(params_from(stepped, problem, self.has_history, data)), info
+        problem = self.regression(data, totals=(totals := self.totals(data)))
+        design = problem.design.stored()
+        features = None if design is problem.design else (design.shared, design.own)
+        problem, start = replace(problem, design=design), self._start(problem, data)
+        own_basis: Any = self.bases(data.bin_width)[0]
+        own_basis = None if own_basis is None else jnp.asarray(own_basis, float)
+        geometry = geometry_of(problem, start, own_basis)
+        if params is not None:
+            held = problem.silent[:, None] | ~jax.vmap(problem.movable)(problem.neurons)
+            start = jnp.where(held, start, coefficients_of(params, problem))
+        cache = _GLMCache(totals, geometry, problem.constants().sum(), features)
+        return State(self._params(start, problem, data), cache=cache)
 
     def finalize(self, state: State, data: Trials) -> GLMParams:
-        return replace(state.params, input_bounds=self.input_bounds(data))
+        return replace(state.params, input_bounds=self.input_bounds(data), **self.frozen)
 
     def diagnose(self, state: State, data: Trials) -> dict[str, Array]:
         if any(isinstance(prior, WeakRidge) for prior in self.prior.get("", ())):
             return {"runaway": jnp.zeros(state.params.weights.shape, bool)}
-        problem = self._cached_regression(data, state.cache)
-        return {
-            "runaway": runaway_weights(problem, state.cache.geometry, state.params.coefficients()).T
-        }
+        return {"runaway": runaway_weights(*self._as_regression(state, data)[:3]).T}
 
     def remarks(self, diagnostics: dict[str, Array]) -> list[str]:
         pairs = [tuple(pair) for pair in np.argwhere(diagnostics["runaway"]).tolist()]
@@ -200,26 +184,23 @@ class GLM(GLMStructure):
         )
         return [remark] if pairs else []
 
-    def _start(self, problem: Regression, params: GLMParams | None) -> Coefficients:
-        point = problem.constant_rates()
+    def _start(self, problem: Regression, data: Trials) -> Coefficients:
+        """Constant rates, but for what is frozen."""
+        point, edge = problem.constant_rates(), problem.design.num_features
         if isinstance(problem.prior, PlacedPriors):
-            point = point.at[:, : problem.design.num_features].set(problem.prior.start())
-        if params is not None:
-            point = jnp.where(problem.silent[:, None], point, params.coefficients())
-        if problem.free is not None:
-            point = point.at[:, : problem.design.num_features].multiply(problem.free)
-        return point
+            free = jax.vmap(problem.movable)(problem.neurons)[:, :edge]
+            point = point.at[:, :edge].set(problem.prior.start() * free)
+        if not self.frozen:
+            return point
+        return coefficients_of(replace(self._params(point, problem, data), **self.frozen), problem)
 
-    def _geometry(self, problem: Regression, data: Trials) -> Geometry:
-        own_basis: Any = self.bases(data.bin_width)[0]
-        own_basis = None if own_basis is None else jnp.asarray(own_basis, float)
-        return geometry_of(problem, self._start(problem, None), own_basis)
+    def _params(self, point: Coefficients, problem: Regression, data: Trials) -> GLMParams:
+        return params_from(point, problem, self.has_history, data)
 
-    def _cached_regression(self, data: Trials, cache: _Cache) -> Regression:
-        problem = self.regression(data, sizes=cache.feature_sizes)
-        problem = replace(problem, spikes=cache.spikes, exposed=cache.exposed)
-        design = problem.design.with_mean_counts(problem.mean_counts)
-        if cache.stored_features is not None:
-            shared, own = cache.stored_features
-            design = replace(design, shared=shared, own=own, history=None)
-        return replace(problem, design=design)
+    def _as_regression(self, state: State, data: Trials) -> RegressionState:
+        totals, geometry, constant, features = state.cache
+        problem = self.regression(data, totals=totals)
+        if features is not None:
+            design = replace(problem.design, shared=features[0], own=features[1], history=None)
+            problem = replace(problem, design=design)
+        return RegressionState(problem, geometry, coefficients_of(state.params, problem), constant)

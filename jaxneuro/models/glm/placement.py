@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxneuro.models.glm.priors import Distribution, GroupLasso, Lasso, Prior, WeakRidge
+from jaxneuro.models.glm.priors import (
+    Distribution,
+    GroupLasso,
+    Lasso,
+    Prior,
+    StandardRidge,
+    WeakRidge,
+)
 from jaxneuro.regression.objective import SmoothPrior
 from jaxneuro.regression.sparsity import Sparsity
 
@@ -25,12 +32,16 @@ class Group(NamedTuple):
 
 
 class PlacedPriors(SmoothPrior):
-    """Each prior, with the range of rows that it covers. Their log densities add."""
+    """Each prior, with the range of rows that it covers. Their log densities add.
+
+    Weights come in a fit's `units`, and each density is that of weights in the data's own.
+    """
 
     priors: list[Prior]
     ranges: tuple[tuple[int, int], ...] = eqx.field(static=True)
     groups: tuple[Group, ...] = eqx.field(static=True)
     num_neurons: int = eqx.field(static=True)
+    units: Float[Array, "neuron feature"] | None
 
     @property
     def blocks(self) -> Int[np.ndarray, " feature"]:
@@ -45,17 +56,22 @@ class PlacedPriors(SmoothPrior):
         return [(prior, slice(*rows)) for prior, rows in zip(self.priors, self.ranges, strict=True)]
 
     def __call__(self, weights: Float[Array, " feature"], neuron: Int[Array, ""]) -> Array:
-        terms = [
-            prior.log_density(weights[rows], self.blocks[rows], neuron, self.num_neurons)
-            for prior, rows in self._placed()
-        ]
-        return jnp.stack(terms).sum()
+        def term(prior: Prior, rows: slice) -> Array:
+            rest = self.blocks[rows], neuron, self.num_neurons
+            if self.units is None:
+                return prior.log_density(weights[rows], *rest)
+            units = self.units[neuron, rows]
+            if isinstance(prior, StandardRidge):
+                return prior.log_density(weights[rows], *rest) - jnp.log(units).sum()
+            return prior.log_density(weights[rows] * units, *rest)
+
+        return jnp.stack([term(*placed) for placed in self._placed()]).sum()
 
     def start(self) -> Float[Array, "neuron feature"]:
         weights = jnp.zeros((len(self.blocks), self.num_neurons))
         for prior, rows in self._placed():
             weights = weights.at[rows].add(prior.start((len(weights[rows]), self.num_neurons)))
-        return weights.T
+        return weights.T if self.units is None else weights.T / self.units
 
     def sparsity(self, num_coefficients: int) -> Sparsity | None:
         lassos = [(prior, rows) for prior, rows in self._placed() if isinstance(prior, Lasso)]
@@ -64,6 +80,7 @@ class PlacedPriors(SmoothPrior):
         strengths = jnp.zeros((2, self.num_neurons, num_coefficients))
         for prior, rows in lassos:
             added = prior.strengths(self.blocks[rows], self.num_neurons).T
+            added *= 1 if self.units is None else self.units[:, rows]
             strengths = strengths.at[int(isinstance(prior, GroupLasso)), :, rows].add(added)
         blocks = np.r_[self.blocks, len(self.blocks) : num_coefficients]
         return Sparsity(strengths[0], strengths[1], jnp.tile(blocks, (self.num_neurons, 1)))
@@ -104,7 +121,7 @@ def with_rows(
 
 
 def place(
-    priors: Priors, groups: tuple[Group, ...], num_neurons: int, sizes: Any
+    priors: Priors, groups: tuple[Group, ...], num_neurons: int, sizes: Any, units: Any
 ) -> PlacedPriors | None:
     """`sizes`, of the features, are needed only by a `WeakRidge`."""
     if not (placed := with_rows(priors, groups)):
@@ -113,4 +130,4 @@ def place(
         prior.for_sizes(sizes[slice(*rows)]) if isinstance(prior, WeakRidge) else prior
         for prior, rows in placed
     ]
-    return PlacedPriors(sized, tuple(rows for _, rows in placed), groups, num_neurons)
+    return PlacedPriors(sized, tuple(rows for _, rows in placed), groups, num_neurons, units)

@@ -12,16 +12,16 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from jaxneuro.data.checks import listed, warn
 from jaxneuro.data.trials import Trials
+from jaxneuro.likelihoods import Likelihood
 from jaxneuro.models.distributions import distributions
 from jaxneuro.models.glm.blocks import blocks_of
-from jaxneuro.models.glm.params import GLMParams
+from jaxneuro.models.glm.params import GLMParams, coefficients_of
 from jaxneuro.models.glm.placement import Group
 from jaxneuro.models.glm.structure import GLMStructure
 from jaxneuro.numerics.densities import safe_sqrt
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import full_precision, is_traced
 from jaxneuro.regression import significance
-from jaxneuro.regression.families import Family
 from jaxneuro.regression.uncertainty import Spread, spreads
 
 ERRORS = ("robust", "plain", "hc0", "cluster")
@@ -74,7 +74,7 @@ class GLMPosterior(eqx.Module):
     spread: Spread
     history_means: Float[Array, "history_feature neuron"]
     groups: tuple[Group, ...] = eqx.field(static=True)
-    family: Family = eqx.field(static=True)
+    likelihood: Likelihood = eqx.field(static=True)
     errors: str = eqx.field(static=True)
 
     @property
@@ -125,9 +125,9 @@ class GLMPosterior(eqx.Module):
         """The squared standard errors of linear combinations of the coefficients."""
         return _variances(self, contrasts)
 
-    def rate(self, drive: Array) -> Array:
-        """Spikes per second at this drive."""
-        return self.family.mean(drive) / self.family.bin_width
+    def rate(self, predictor: Array) -> Array:
+        """Spikes per second, or the mean of real values, at this drive."""
+        return self.likelihood.rate(predictor)
 
     def distribution(self) -> Any:
         """The Laplace posterior, as a TensorFlow Probability normal with a batch of neurons."""
@@ -155,8 +155,8 @@ class GLMPosterior(eqx.Module):
         if self.errors == "plain":
             return plain
         # A single block's scores sum to zero, and say nothing of their spread.
-        freedom = jnp.broadcast_to(self.spread.freedom, plain.shape)
-        sandwich = jnp.where(freedom > 0, sandwich, jnp.nan)
+        dof = jnp.broadcast_to(self.spread.dof, plain.shape)
+        sandwich = jnp.where(dof > 0, sandwich, jnp.nan)
         if self.errors != "robust":
             return sandwich
         # Each misses what another catches. With few spikes, the sandwich is often far too small.
@@ -172,7 +172,7 @@ class GLMPosterior(eqx.Module):
         failures = [jnp.isnan(test.statistic), each(spread.spikes_each < _LEAST_SPIKES_EACH)]
         failures.append(jnp.isnan(p_values))
         if self.errors == "robust" and spread.gains is not None:
-            failures[-1] |= test.between_trials & each(spread.gains.freedom <= 0.5)
+            failures[-1] |= test.between_trials & each(spread.gains.dof <= 0.5)
             failures.append(test.slow & each(spread.gains.swamped > _SURE_OF_DRIFT))
         causes = jnp.select(failures, [1 + index for index in range(len(failures))], 0)
         return jnp.where(causes > 0, jnp.nan, p_values), causes
@@ -224,9 +224,9 @@ def posterior_of(
     blocks = None if errors in ("plain", "hc0") else blocks_of(data, block_duration, robust)
     problem = model.regression(data, params)
     problem = replace(problem, design=problem.design.stored())
-    spread = spreads(problem, params.coefficients(), blocks, with_gains=robust)
+    spread = spreads(problem, coefficients_of(params, problem), blocks, with_gains=robust)
     groups, means = model.feature_groups(data), _history_means(model, params)
-    return GLMPosterior(params, spread, means, groups, problem.family, errors)
+    return GLMPosterior(params, spread, means, groups, problem.likelihood, errors)
 
 
 def _history_means(model: GLMStructure, params: GLMParams) -> Float[Array, "feature neuron"]:

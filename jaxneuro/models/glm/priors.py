@@ -52,6 +52,10 @@ class Ridge(Prior):
         return (safe_log(precision / (2 * math.pi), 0) - precision * weights**2).sum() / 2
 
 
+class StandardRidge(Ridge):
+    """A ridge on weights as a fit holds them, which for real values is in standard units."""
+
+
 class WeakRidge(eqx.Module):
     """The default: a ridge that follows each feature's own size, so that units do not matter.
 
@@ -60,7 +64,8 @@ class WeakRidge(eqx.Module):
     much as its training range, and no further.
 
     Args:
-        deviation: The prior standard deviation of what such a departure adds to the drive.
+        deviation: The prior standard deviation of what such a departure adds to the linear predictor.
+            For real values it is in standard deviations of the neuron.
     """
 
     deviation: Float[Array, ""] = eqx.field(converter=as_float, default=2.0)
@@ -69,7 +74,7 @@ class WeakRidge(eqx.Module):
         check_at_least("deviation", self.deviation, 0, strictly=True)
 
     def for_sizes(self, sizes: Float[Array, "weight #neuron"]) -> Ridge:
-        return Ridge((sizes / self.deviation) ** 2)
+        return StandardRidge((sizes / self.deviation) ** 2)
 
 
 class Smooth(Prior):

@@ -25,15 +25,18 @@ def simulate(
     problem: Regression, params: GLMParams, like: Trials, key: PRNGKeyArray
 ) -> Float[Array, "trial time neuron"]:
     """Counts, which are infinite from the bin at which a trial's feedback runs away."""
-    family, design = problem.family, problem.design
+    likelihood, design = problem.likelihood, problem.design
+    log_dispersion = likelihood.log_dispersion(params)
     history, num_inputs = design.history, design.shared.shape[1]
-    drives = design.shared @ params.weights[:num_inputs] + params.bias[None]
+    predictors = design.shared @ params.weights[:num_inputs] + params.bias[None]
     if design.refractory is not None:  # It depends on what is observed, and on no spike.
         weights = params.weights[design.num_shared :].T
-        drives += design.stack(lambda chunk: chunk.suppression and chunk.suppression.drive(weights))
-    drives = drives.reshape(like.shape)
+        predictors += design.stack(
+            lambda chunk: chunk.suppression and chunk.suppression.predictor(weights)
+        )
+    predictors = predictors.reshape(like.shape)
     if history is None:
-        return family.sample(key, family.mean(drives) * like.exposure, params.dispersion)
+        return likelihood.sample(key, likelihood.mean(predictors), like.exposure, log_dispersion)
 
     coupled, own = jnp.split(params.weights[num_inputs:], [history.num_coupled])
 
@@ -46,16 +49,25 @@ def simulate(
             total += (past[:, : len(basis)] * (basis @ own)[None]).sum(1)
         return total
 
+    def is_excessive(predictor: Array, at_rest: Array) -> Array:
+        if likelihood.real_valued:
+            deviation = jnp.sqrt(likelihood.variance(predictor[None], log_dispersion))[0]
+            return abs(predictor - at_rest) > _RUNAWAY_GAIN**2 * deviation
+        limit = likelihood.log_intensity(at_rest) + math.log(_RUNAWAY_GAIN)
+        return likelihood.log_intensity(predictor) > jnp.maximum(
+            limit, math.log(_RUNAWAY_INTENSITY)
+        )
+
     def draw(carry: tuple[Array, Array], inputs: tuple[Array, Array, Array]) -> tuple:
         (past, exploded), (external, exposure, key) = carry, inputs
-        drive = external + feedback(past)
-        limit = family.log_intensity(external + resting) + math.log(_RUNAWAY_GAIN)
-        excessive = family.log_intensity(drive) > jnp.maximum(limit, math.log(_RUNAWAY_INTENSITY))
-        exploded |= (excessive & (exposure > 0)).any(-1, keepdims=True)
-        counts = family.sample(
-            key, jnp.where(exploded, 0, family.mean(drive) * exposure), params.dispersion
+        predictor = external + feedback(past)
+        exploded |= (is_excessive(predictor, external + resting) & (exposure > 0)).any(
+            -1, keepdims=True
         )
-        latest = counts + (1 - exposure) * history.mean_counts[None]
+        means = jnp.where(exploded, 0, likelihood.mean(predictor))
+        counts = likelihood.sample(key, means[None], exposure[None], log_dispersion)[0]
+        seen = counts * exposure if likelihood.real_valued else counts
+        latest = seen + (1 - exposure) * history.mean_counts[None]
         past = jnp.concatenate([latest[:, None], past[:, :-1]], 1)
         return (past, exploded), jnp.where(exploded, jnp.inf, counts)
 
@@ -63,7 +75,7 @@ def simulate(
     before = jnp.broadcast_to(history.mean_counts, shape)
     resting = feedback(before)
     inputs = (
-        drives.swapaxes(0, 1),
+        predictors.swapaxes(0, 1),
         like.exposure.swapaxes(0, 1),
         jax.random.split(key, like.num_bins),
     )

@@ -2,30 +2,35 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxneuro.data.checks import MAX_SIDE, check_size, positions_of, refuse_entries
+from jaxneuro.data.checks import MAX_SIDE, check_size, positions_of
 from jaxneuro.data.trials import Trials
 from jaxneuro.features.bases import Basis
+from jaxneuro.features.sizes import bounds_of_inputs, sizes_of_filters, sizes_of_inputs
 from jaxneuro.features.terms import ON_GRID, lags_within
+from jaxneuro.likelihoods import Family, Likelihood, likelihood_of
+from jaxneuro.likelihoods.base import LINKS
+from jaxneuro.likelihoods.gaussian import Units
+from jaxneuro.models.checks import Axes
+from jaxneuro.models.classical import DISPERSIONS, ClassicalModel
 from jaxneuro.models.glm.params import GLMParams
 from jaxneuro.models.glm.placement import Group, Priors, as_priors, place, with_rows
 from jaxneuro.models.glm.priors import WeakRidge
-from jaxneuro.models.glm.sizes import bounds_of_inputs, sizes_of_filters, sizes_of_inputs
 from jaxneuro.models.protocol import Model
-from jaxneuro.numerics.tracing import as_float, is_traced, to_host
+from jaxneuro.numerics.tracing import as_float
 from jaxneuro.regression.design import ChunkedDesign
-from jaxneuro.regression.families import FAMILIES, LINKS, Family
 from jaxneuro.regression.history import History
 from jaxneuro.regression.objective import Regression, mean_counts
 from jaxneuro.regression.suppression import Refractory
 
 type Filters = Basis | Float[Array, "lag function"] | None
+_FAR_FROM_ZERO = "A frozen bias needs inputs near zero. Subtract a reference value from them."
 
 
 def _as_filters(filters: Any) -> Filters:
@@ -61,12 +66,27 @@ def _as_sources(sources: Any) -> tuple | None:
     return None if sources is None else tuple(np.ravel(sources).tolist())
 
 
-class GLMStructure(Model):
+class Totals(NamedTuple):
+    """What a regression needs to know of all its data. See `Regression`.
+
+    Attributes:
+        scale: Each neuron's standard deviation, if its values are fitted in that unit.
+        sizes: Of the features, for a `WeakRidge`.
+    """
+
+    spikes: Float[Array, " neuron"]
+    exposed: Float[Array, " neuron"]
+    mean_counts: Float[Array, " neuron"]
+    scale: Float[Array, " neuron"] | None
+    sizes: Float[Array, "feature #neuron"] | None
+
+
+class GLMStructure(ClassicalModel):
     """See `GLM`."""
 
     prior: Priors = eqx.field(converter=as_priors, default_factory=lambda: [WeakRidge()])
     link: str = eqx.field(static=True, default="exp", kw_only=True)
-    family: str = eqx.field(static=True, default="poisson", kw_only=True)
+    family: Family = eqx.field(static=True, default="poisson", kw_only=True)
     groups: tuple[tuple[str, int], ...] | None = eqx.field(
         static=True, converter=_as_groups, default=None, kw_only=True
     )
@@ -76,12 +96,16 @@ class GLMStructure(Model):
         static=True, converter=_as_sources, default=None, kw_only=True
     )
 
+    parameters: ClassVar = {"weights": Axes("weight neuron"), "bias": Axes("neuron")} | DISPERSIONS
     _RESERVED: ClassVar = ("", "coupling", "history")
 
     def __check_init__(self) -> None:
-        for name, choices in (("link", LINKS), ("family", FAMILIES)):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
+        if self.link not in LINKS:
+            raise ValueError(f"link must be one of {LINKS}, not {self.link!r}.")
+        if self.likelihood().real_valued and self.link != "exp":
+            raise ValueError(
+                "The mean of real values is the linear predictor itself. Leave out link."
+            )
         for name, size in self.groups or ():
             check_size(f"groups[{name!r}]", size)
             if name in self._RESERVED:
@@ -93,33 +117,38 @@ class GLMStructure(Model):
     def has_history(self) -> bool:
         return self.history is not None or self.coupling is not None
 
+    @property
+    def accepts_real_values(self) -> bool:  # type: ignore[override]
+        return self.likelihood().real_valued
+
+    def likelihood(self, bin_width: float = 1.0) -> Likelihood:
+        return likelihood_of(self.family, bin_width, self.link)
+
     def check(self, data: Trials, params: Any = None) -> None:
-        super().check(data, params)
+        Model.check(self, data, params)
         groups = self.feature_groups(data)
         with_rows(self.prior, groups)
         check_size("The number of features", groups[-1].stop if groups else 0, 0, MAX_SIDE)
-        if self.family == "bernoulli" and not is_traced(data.counts):
-            mend = "The bernoulli family needs 0 or 1. Use shorter bins, or clip the counts."
-            counts = to_host(data.counts)
-            refuse_entries("counts", counts, counts > 1, mend)
-        if params is None:
-            return
+        self.likelihood().check(data)
+        if "bias" in self.frozen and data.input_origin:
+            raise ValueError(_FAR_FROM_ZERO)
         shape = (groups[-1].stop if groups else 0, data.num_neurons)
-        if params.weights.shape != shape:
+        if params is not None and params.weights.shape != shape:
             sizes = {group.name: group.stop - group.start for group in groups}
             raise ValueError(
                 f"params.weights has shape {params.weights.shape}, but this model and data need "
                 f"{shape}, for features {sizes}. Give data the inputs of the fit, with with_inputs."
             )
+        super().check(data, params)
+
+    def freeze(self, params: Any, *names: str) -> Self:
+        """This model, with the named parameters held at their values in `params`."""
+        if "bias" in names and params.input_origin:
+            raise ValueError(_FAR_FROM_ZERO)
+        return super().freeze(params, *names)
 
     def check_params(self, params: Any) -> None:
         super().check_params(params)
-        needs = {"dispersion": self.family == "negative_binomial", "mean_counts": self.has_history}
-        for name, needed in needs.items():
-            if (getattr(params, name) is not None) != needed:
-                raise ValueError(
-                    f"This model {'needs' if needed else 'has no use for'} params.{name}."
-                )
         own, coupled = self.bases(params.bin_width)
         least = sum(size for _, size in self.groups or ()) + (0 if own is None else own.shape[1])
         if coupled is not None:
@@ -130,6 +159,14 @@ class GLMStructure(Model):
                 f"params.weights has {rows} rows, but the groups and filters make {least}. "
                 "Give each model its own fit."
             )
+
+    def _optional(self) -> dict[str, bool]:
+        needs = {name: name == self.likelihood().parameter for name in DISPERSIONS}
+        return needs | {"mean_counts": self.has_history}
+
+    def _sizes(self, data: Trials) -> dict[str, int]:
+        groups = self.feature_groups(data)
+        return super()._sizes(data) | {"weight": groups[-1].stop if groups else 0}
 
     def feature_groups(self, data: Trials) -> tuple[Group, ...]:
         """The name and rows of each group of `params.weights`."""
@@ -167,19 +204,31 @@ class GLMStructure(Model):
             "sources", slice(None) if self.sources is None else self.sources, num_neurons
         )
 
-    def feature_sizes(self, data: Trials) -> Float[Array, "feature #neuron"] | None:
-        """What a `WeakRidge` measures the weights by, if there is one."""
+    def totals(self, data: Trials, *, in_own_units: bool = False) -> Totals:
+        entries, observed = data.exposure_factors()
+        spikes, exposed, scale = data.counts.sum((0, 1)), entries.sum((0, 1)) * observed, None
+        if self.accepts_real_values:
+            means, scale, varies = Units.of(data.counts, data.exposure)
+            spikes = exposed * varies
+            means, scale = (means, None) if in_own_units else (means / scale, scale)
+        else:
+            means = mean_counts(spikes, exposed, data.bin_width)
+        return Totals(spikes, exposed, means, scale, self._feature_sizes(data, means))
+
+    def _feature_sizes(self, data: Trials, means: Array) -> Float[Array, "feature #neuron"] | None:
         if not self._weakly_held(data).any():
             return None
-        own, coupled = self.bases(data.bin_width)
+        (own, coupled), of_counts = self.bases(data.bin_width), not self.accepts_real_values
         rows = [] if data.inputs is None else [sizes_of_inputs(data)[:, None]]
-        means = mean_counts(*_totals(data), data.bin_width)
+        variances = means if of_counts else jnp.ones_like(means)
         if coupled is not None:
-            of_sources = sizes_of_filters(coupled, means[self.source_positions(len(means))])
+            of_sources = sizes_of_filters(
+                coupled, variances[self.source_positions(len(means))], of_counts
+            )
             rows.append(of_sources.T.reshape(-1, 1))
         if own is not None:
             rows = [jnp.broadcast_to(each, (len(each), len(means))) for each in rows]
-            rows.append(sizes_of_filters(own, means))
+            rows.append(sizes_of_filters(own, variances, of_counts))
         return jnp.vstack(rows)
 
     def input_bounds(self, data: Trials) -> Float[Array, "2 input"] | None:
@@ -198,51 +247,69 @@ class GLMStructure(Model):
         return held
 
     def regression(
-        self, data: Trials, params: GLMParams | None = None, sizes: Array | None = None
+        self, data: Trials, params: GLMParams | None = None, totals: Totals | None = None
     ) -> Regression:
-        """The numerical problem. Unknown counts stand at the means of `params`, or of `data`.
-
-        `sizes` spares working out `feature_sizes` again.
-        """
+        """The numerical problem. Unknown counts stand at the means of `params`, or of `data`."""
 
         def rows(values: Array) -> Array:
             return values.reshape(data.num_trials * data.num_bins, values.shape[-1])
 
-        (entries, observed), (spikes, exposed) = data.exposure_factors(), _totals(data)
+        spikes, exposed, means, scale, sizes = totals or self.totals(data)
+        gain = jnp.ones(data.num_neurons) if scale is None else 1 / scale
         inputs = jnp.zeros((*data.shape[:2], 0)) if data.inputs is None else data.inputs
         if params is not None and params.input_bounds is not None:
             low, high = params.input_bounds[:, None, None]
             inputs = jnp.where(inputs < low, low, jnp.where(inputs > high, high, inputs))
-        history, free = None, None
+        history, likelihood = None, self.likelihood(data.bin_width)
         if self.has_history:
             own, coupled = (None if b is None else as_float(b) for b in self.bases(data.bin_width))
             sources = jnp.asarray(self.source_positions(data.num_neurons))
-            means = (
-                mean_counts(spikes, exposed, data.bin_width)
-                if params is None
-                else params.mean_counts
+            unknown = (
+                means if params is None or params.mean_counts is None else params.mean_counts * gain
             )
-            history = History(own, coupled, sources, as_float(means), data.num_bins)
-            if own is not None and coupled is not None:  # Own history replaces self-coupling.
-                others = (
-                    jnp.arange(data.num_neurons)[:, None] != sources.repeat(coupled.shape[1])[None]
-                )
-                free = jnp.pad(
-                    others, ((0, 0), (inputs.shape[-1], own.shape[1])), constant_values=True
-                )
+            history = History(own, coupled, sources, unknown, data.num_bins, likelihood.real_valued)
 
-        refractory = Refractory.of(history) if self.link == "exp" else None
-        arrays = rows(inputs), rows(data.counts), rows(entries), observed
-        design = ChunkedDesign(*arrays, history, refractory)
-        family = Family(self.family, self.link, data.bin_width)
-        sizes = self.feature_sizes(data) if sizes is None else sizes
-        prior = place(self.prior, self.feature_groups(data), data.num_neurons, sizes)
-        num_coefficients = design.num_features + 1 + family.has_dispersion
+        multiplies = self.link == "exp" and not likelihood.real_valued
+        counts = data.counts if scale is None else data.counts * gain[None, None]
+        (entries, observed), refractory = data.exposure_factors(), Refractory.of(history)
+        arrays = rows(inputs), rows(counts), rows(entries), observed
+        design = ChunkedDesign(*arrays, history, refractory if multiplies else None)
+        units = None if scale is None else self._units(data, scale)
+        of_weights = None if units is None else units[:, :-1]
+        prior = place(self.prior, self.feature_groups(data), data.num_neurons, sizes, of_weights)
+        num_coefficients = design.num_features + 1 + (likelihood.parameter is not None)
         sparsity = None if prior is None else prior.sparsity(num_coefficients)
-        return Regression(design, family, spikes, exposed, prior, sparsity, free)
+        free = self._free(data, num_coefficients)
+        return Regression(design, likelihood, spikes, exposed, means, prior, sparsity, free, units)
 
+    def _feature_sources(self, data: Trials) -> Int[np.ndarray, "neuron feature"]:
+        """Whose past each feature filters, or −1 for an input."""
+        neurons, columns = np.arange(data.num_neurons)[:, None], [np.zeros((1, 0), int)]
+        for name, start, stop, size in self.feature_groups(data):
+            if name == "coupling":
+                columns.append(self.source_positions(data.num_neurons).repeat(size)[None])
+            else:
+                columns.append(
+                    (neurons if name == "history" else -np.ones((1, 1), int)).repeat(
+                        stop - start, 1
+                    )
+                )
+        return np.hstack([np.broadcast_to(c, (len(neurons), c.shape[1])) for c in columns])
 
-def _totals(data: Trials) -> tuple[Float[Array, " neuron"], Float[Array, " neuron"]]:
-    """Each neuron's spikes and exposure."""
-    entries, observed = data.exposure_factors()
-    return data.counts.sum((0, 1)), entries.sum((0, 1)) * observed
+    def _units(self, data: Trials, scale: Array) -> Float[Array, "neuron feature+1"]:
+        sources = np.pad(self._feature_sources(data), ((0, 0), (0, 1)), constant_values=-1)
+        return scale[:, None] / jnp.append(scale, 1)[sources]
+
+    def _free(self, data: Trials, size: int) -> Bool[Array, "neuron coefficient"] | None:
+        both = self.history is not None and self.coupling is not None
+        if not (both or self.frozen):
+            return None
+        sources = self._feature_sources(data)
+        free = np.ones((data.num_neurons, size), bool)
+        if both:  # Own history replaces self-coupling.
+            rows = slice(*self.feature_groups(data)[-2][1:3])
+            free[:, rows] = sources[:, rows] != np.arange(data.num_neurons)[:, None]
+        edge = sources.shape[1]
+        for name in self.frozen:
+            free[:, {"weights": slice(edge), "bias": edge}.get(name, -1)] = False
+        return jnp.asarray(free)

@@ -1,7 +1,8 @@
-"""One step of exact EM for GPFA.
+"""One step of exact EM for Gaussian GPFA.
 
-Loadings, offset and noise have closed-form updates. The timescales have none, so they take one
-scoring step on the likelihood itself, shortened until it gains (ECME). Neither part can lose.
+Loadings, offset and noise have closed-form updates. The timescales and any known effects have none,
+so they take one scoring step on the likelihood itself, shortened until it gains (ECME). Neither
+part can lose.
 """
 
 from dataclasses import replace
@@ -10,19 +11,38 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxneuro.latents.gaussian_process.inference import Evidence, log_normalizer, posterior_moments
-from jaxneuro.models.gpfa.observations import Observations
+from jaxneuro.latents.gaussian_process.inference import posterior_moments
+from jaxneuro.models.gpfa.marginal import MarginalLikelihood
 from jaxneuro.models.gpfa.params import GPFAParams
-from jaxneuro.models.gpfa.spectrum import spectrum_of
-from jaxneuro.models.gpfa.start import Training
 from jaxneuro.numerics.linear import sum_of_outer_products
+from jaxneuro.solvers.quasi_newton import uphill
 
-_SHORTEST_STEP = 1e-3
+
+def em_step(
+    objective: MarginalLikelihood, params: GPFAParams
+) -> tuple[GPFAParams, Float[Array, ""]]:
+    """The updated parameters, and the objective of the old ones."""
+    updated, value = _closed_form_update(objective, params.standardized(objective.units))
+    point = objective.point_of(updated)
+    at = objective.evaluate(point, None, 0)
+    rest = {"log_timescales": at.gradient.log_timescales, "weights": at.gradient.weights}
+    zeros, fixed = objective.no_change(point), jax.lax.stop_gradient(objective)
+    step = at.precondition(zeros._replace(**rest))
+    change = zeros._replace(log_timescales=step.log_timescales, weights=step.weights)
+    point = uphill(
+        objective, point, change, at.value, lambda each: fixed.value(fixed.standard(each))
+    )
+    # The noise goes round the point, where it would have no derivative at its floor.
+    return replace(objective.standard(point), noise=updated.noise).in_own_units(
+        objective.units
+    ), value
 
 
-def em_step(params: GPFAParams, training: Training) -> tuple[GPFAParams, Float[Array, ""]]:
-    """The updated parameters, and the log-likelihood of the old ones."""
-    observations, size = training.observations, len(params.timescales)
+def _closed_form_update(
+    objective: MarginalLikelihood, params: GPFAParams
+) -> tuple[GPFAParams, Array]:
+    observations = objective.observations.without_effects(params, objective.inputs)
+    size, loaded, frozen = len(params.timescales), objective.loaded, objective.frozen
     of_latents, means, squares = posterior_moments(
         params.timescales_in_bins, observations.evidence(params)
     )
@@ -40,42 +60,23 @@ def em_step(params: GPFAParams, training: Training) -> tuple[GPFAParams, Float[A
         squares.reshape(-1, size, size) / num_seen[:, None, None]
         - averages[:, :, None] * averages[:, None]
     )
-    covariances = jnp.where(training.loaded[:, None, None], covariances, jnp.eye(size)[None])
-    cross = (
-        sum_of_outer_products(observations.centered, means) * (training.loaded / num_seen)[:, None]
-    )
-    loadings = jnp.linalg.solve(covariances, cross[..., None])[..., 0]
-    unexplained = (observations.variance - (loadings * cross).sum(1)) * num_seen
-    updated = GPFAParams(
-        loadings,
-        observations.mean - (loadings * averages).sum(1),
-        jnp.maximum(unexplained / jnp.maximum(observations.num_entries, 1), training.floor),
-        params.timescales,
-        bin_width=params.bin_width,
-    )
-    factors = _timescale_factors(updated, observations)
-    objective = of_latents + observations.noise_log_likelihood(params)
-    return replace(updated, timescales=params.timescales * factors), objective
-
-
-def _timescale_factors(params: GPFAParams, observations: Observations) -> Float[Array, " latent"]:
-    timescales, num_bins = params.timescales_in_bins, observations.num_bins
-    evidence = observations.evidence(params)
-
-    def value_at(step: Array, timescales: Array, evidence: Evidence) -> Array:
-        return log_normalizer(timescales * jnp.exp(step), evidence)
-
-    value, slope = jax.value_and_grad(value_at)(jnp.zeros_like(timescales), timescales, evidence)
-    precision = observations.mean_precision(evidence)
-    information = jnp.diagonal(spectrum_of(timescales, precision).information())[-len(slope) :]
-    step = slope / (num_bins * information + abs(slope) + 1)
-
-    fixed_value, fixed_step, fixed = jax.lax.stop_gradient((value, step, (timescales, evidence)))
-    rounding = 4 * jnp.finfo(value.dtype).eps * (abs(fixed_value) + num_bins)
-
-    def loses(length: Array) -> Array:
-        gains = value_at(length * fixed_step, *fixed) >= fixed_value - rounding
-        return ~gains & (length > _SHORTEST_STEP)
-
-    length = jax.lax.while_loop(loses, lambda length: length / 3, jnp.ones((), value.dtype))
-    return jnp.exp(jnp.where(length > _SHORTEST_STEP, length, 0) * step)
+    cross = sum_of_outer_products(observations.centered, means) / num_seen[:, None]
+    # A frozen offset leaves this much of the mean for the latents to explain.
+    level = observations.mean - frozen["offset"] if "offset" in frozen else jnp.zeros(len(cross))
+    if "offset" in frozen:
+        covariances += averages[:, :, None] * averages[:, None]
+        cross += level[:, None] * averages
+    solvable = jnp.where(loaded[:, None, None], covariances, jnp.eye(size)[None])
+    loadings = jnp.linalg.solve(solvable, (cross * loaded[:, None])[..., None])[..., 0]
+    loadings = frozen.get("loadings", loadings)
+    explained = (loadings * (2 * cross - (covariances * loadings[:, None]).sum(-1))).sum(1)
+    unexplained = (observations.variance + level**2 - explained) * num_seen
+    updates = {
+        "loadings": loadings,
+        "offset": observations.mean - (loadings * averages).sum(1),
+        "noise": jnp.maximum(
+            unexplained / jnp.maximum(observations.num_entries, 1), objective.floor
+        ),
+    }
+    value = of_latents + observations.noise_log_likelihood(params) + objective.log_prior(params)
+    return replace(params, **updates | frozen), value

@@ -1,10 +1,14 @@
-"""Gaussian-process factor analysis (Yu et al. 2009).
+"""Gaussian-process factor analysis (Yu et al. 2009), and its count families.
 
-latents[:, i] ~ GP(0, 0.999 exp(−Δt² / 2 timescales[i]²) + 0.001 δ)
-√counts[t] ~ Normal(loadings @ latents[t] + offset, diag(noise))
+    latents[:, i] ~ GP(0, 0.999 exp(−Δt² / 2 timescales[i]²) + 0.001 δ)
+    predictor[t] = loadings @ latents[t] + offset + known effects[t]
+    √counts[t] ~ Normal(predictor[t], diag(noise))
+    or counts[t] ~ Poisson(exposure × bin_width × exp(predictor[t]))
+
+The Gaussian family is exact, and a fit maximises `marginal.py`. The others are inferred as in the
+PLDS, and a fit maximises `variational.py`.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -14,98 +18,134 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxneuro.data.checks import check_at_least, check_size
+from jaxneuro.data.checks import check_at_least
 from jaxneuro.data.trials import Trials
-from jaxneuro.latents.gaussian_process.filtering import log_prior, sample_latents
 from jaxneuro.latents.gaussian_process.inference import marginal_covariances, posterior_moments
-from jaxneuro.models.checks import check_broadcasts, check_fewer_latents, check_fitted_size
-from jaxneuro.models.gpfa import search
+from jaxneuro.latents.readout import centered_inputs
+from jaxneuro.likelihoods import Family, Gaussian
+from jaxneuro.models.checks import Axes, check_broadcasts
+from jaxneuro.models.continuous.elbo import deviations, starting_readout
+from jaxneuro.models.continuous.model import READOUT, ContinuousModel
+from jaxneuro.models.continuous.params import standardized
 from jaxneuro.models.gpfa.em import em_step
-from jaxneuro.models.gpfa.observations import observations_of, transformed
+from jaxneuro.models.gpfa.marginal import MarginalLikelihood
+from jaxneuro.models.gpfa.observations import GaussianData, observations_of, transformed
 from jaxneuro.models.gpfa.params import GPFAParams, GPFAPosterior
-from jaxneuro.models.gpfa.readout import expected_values, with_readout
-from jaxneuro.models.gpfa.start import Training, starting_params, training_of
-from jaxneuro.models.protocol import Info, Model, State, checked
-from jaxneuro.numerics.densities import safe_divide, safe_log
+from jaxneuro.models.gpfa.poisson_readout import expected_values, with_readout
+from jaxneuro.models.gpfa.start import starting_factors
+from jaxneuro.models.gpfa.variational import GPFAObjective
+from jaxneuro.models.protocol import checked
+from jaxneuro.numerics import stacks
 from jaxneuro.numerics.linear import column_signs
-from jaxneuro.numerics.programs import compiled
-from jaxneuro.numerics.sampling import draw
+from jaxneuro.numerics.moments import repeats_earlier
 from jaxneuro.numerics.tracing import as_float
+from jaxneuro.solvers.protocol import Info, Solver, State
+from jaxneuro.solvers.quasi_newton import QuasiNewton
 
 
-class GPFA(Model):
-    """Smooth latent trajectories, each with its own timescale, fitted by maximum likelihood.
-
-    Counts are fitted as their square roots, and `real_valued` data as it is.
+class GPFA(ContinuousModel):
+    """Smooth latent trajectories, each with its own timescale.
 
     Args:
         num_latents: The number of latents, at most the number of neurons.
-        variance_floor: The least private variance, as a fraction of each neuron's own variance.
+        family: "gaussian" fits the square roots of counts, or `real_valued` data as it is, by
+            maximum likelihood. "poisson" and "negative_binomial" fit the counts themselves.
+        variance_floor: In the Gaussian family, the least private variance, as a fraction of each
+            neuron's own variance.
+        loading_scale: In the others, the prior's typical standard deviation of a log rate.
+        covariates: The inputs that act directly on each neuron: True for all, or their positions.
+        time_locked: Give each neuron a smooth mean over time in the trial. A number sets that
+            mean's timescale in seconds, by default 0.05.
+        frozen: Values by parameter name, which a fit leaves as they are. See `freeze`.
     """
 
-    num_latents: int = eqx.field(static=True)
+    family: Family = eqx.field(static=True, default="gaussian", kw_only=True)
     variance_floor: Float[Array, "*#neuron"] = eqx.field(
         converter=as_float, default=0.01, kw_only=True
     )
 
     params_class: ClassVar = GPFAParams
-    default_max_steps: ClassVar[int] = 1000
-    default_tol: ClassVar[float] = 1e-7
-    accepts_real_values: ClassVar[bool] = True
-    takes_inputs: ClassVar[bool] = False
+    parameters: ClassVar = {"timescales": Axes("latent", "positive")} | READOUT
 
     def __check_init__(self) -> None:
-        check_size("num_latents", self.num_latents)
         check_at_least("variance_floor", self.variance_floor, 0, strictly=True)
+
+    @property
+    def solver(self) -> Solver:
+        if self._is_gaussian:
+            return QuasiNewton(history=8, window=0, max_steps=1000, tol=1e-7)
+        return QuasiNewton(max_steps=1000, tol=1e-5)
 
     def check(self, data: Trials, params: Any = None) -> None:
         super().check(data, params)
-        check_fewer_latents(self.num_latents, data)
         check_broadcasts("variance_floor", self.variance_floor, (data.num_neurons,), "(neuron,)")
-        if params is not None and params.loadings.shape != (data.num_neurons, self.num_latents):
-            raise ValueError(
-                f"params.loadings has shape {params.loadings.shape}, but num_latents is "
-                f"{self.num_latents}. From a batch of restarts, take one fit with jn.best."
-            )
-
-    def check_params(self, params: Any) -> None:
-        super().check_params(params)
-        check_fitted_size("num_latents", self.num_latents, params.loadings.shape[-1])
 
     @checked
     def init(self, data: Trials, *, key: PRNGKeyArray) -> State:
-        training = self._training(data)
-        return _state(starting_params(training, self.num_latents, data.bin_width, key), training)
+        objective, width = self._objective(data), data.bin_width
+        observations, units = observations_of(data).standardized()
+        loaded = objective.loaded & units.varies
+        loadings, noise, timescales = starting_factors(observations, loaded, self.num_latents, key)
+        if self._is_gaussian:
+            start = GPFAParams(
+                loadings, observations.mean, noise, timescales * width, bin_width=width
+            )
+            return objective.state(objective.point_of(start))
+        # Roots and counts correlate with the latents about equally.
+        residuals, means = deviations(objective.observations, objective.likelihood)
+        spreads = jnp.sqrt((residuals**2).sum((1, 2)) / (data.observed.sum((0, 1)) + 1) + 1e-12)
+        readout = starting_readout(objective, loadings * spreads[:, None], means)
+        start = GPFAParams(**readout, timescales=timescales * width, bin_width=width)
+        return objective.state(objective.completed(start))
+
+    def resume(self, params: GPFAParams, data: Trials) -> State:
+        bare = replace(params, readout_weights=None, readout_bias=None, readout_effects=None)
+        return super().resume(bare, data)
 
     @checked
     def step(self, state: State, data: Trials) -> tuple[State, Info]:
-        """One exact EM step. `jn.fit` takes a faster route unless `accelerate=False`."""
-        params, objective = _in_standard_units(em_step, state.params, state.cache)
-        return replace(state, params=params), Info(objective)
+        """One step that never loses. `jn.fit` takes a faster route unless `accelerate=False`.
+
+        It is exact EM in the Gaussian family, and Fisher scoring on the ELBO in the others.
+        """
+        if self._is_gaussian:
+            params, value = em_step(state.cache, state.params)
+            return replace(state, params=params), Info(value + state.cache.constant)
+        return state.cache.ascent_step(state)
+
+    def finalize(self, state: State, data: Trials) -> GPFAParams:
+        params = state.params
+        if "loadings" not in self.frozen:
+            order = slice(None) if "timescales" in self.frozen else params.prior.canonical_order()
+            loadings = params.loadings[:, order] * column_signs(params.loadings[:, order])[None]
+            params = replace(params, loadings=loadings, timescales=params.timescales[order])
+        params = replace(params, **self._held())
+        if data.real_valued or not self._is_gaussian:
+            return params
+        known = self._regressors(data, params.input_mean)
+        return with_readout(params, _unexplained(params, data), data, known)
 
     @checked
     def log_likelihood(self, params: GPFAParams, data: Trials) -> Float[Array, ""]:
         """The exact Gaussian log density of the transformed counts, with the latents summed out."""
-        return observations_of(data).log_likelihood(params)
+        self._check_gaussian("log_likelihood", "lower_bound")
+        return _unexplained(params, data).log_likelihood(params)
 
-    @checked
-    def log_joint(
-        self, params: GPFAParams, latents: Float[Array, "trial time latent"], data: Trials
-    ) -> Array:
-        if latents.shape != (shape := (*data.shape[:2], self.num_latents)):
-            raise ValueError(f"latents has shape {latents.shape}, not {shape}.")
-        latents = jnp.where(data.in_trial[..., None], latents, 0)
-        errors = transformed(data) - latents @ params.loadings.T - params.offset[None, None]
-        precisions = observations_of(data).weights / params.noise[None, None]
-        terms = safe_log(precisions / (2 * math.pi), 0) - precisions * errors**2
-        of_latents = log_prior(params.timescales_in_bins, latents, data.in_trial)
-        return of_latents + jnp.where(precisions > 0, terms, 0).sum() / 2
+    def lower_bound(self, params: GPFAParams, data: Trials) -> Float[Array, ""]:
+        """The ELBO on log p(data | params). In the Gaussian family it is exact."""
+        return (self.log_likelihood if self._is_gaussian else super().lower_bound)(params, data)
 
     @checked
     def infer(
         self, params: GPFAParams, data: Trials, *, key: PRNGKeyArray | None = None
     ) -> GPFAPosterior:
-        evidence, timescales = observations_of(data).evidence(params), params.timescales_in_bins
+        if not self._is_gaussian:
+            moments = self._inferred(params, data).moments
+            return GPFAPosterior(moments.mean.T, stacks.unpacked(moments.covariance.T, 2))
+        evidence, timescales = (
+            _unexplained(params, data).evidence(params),
+            params.timescales_in_bins,
+        )
         _, mean, _ = posterior_moments(timescales, evidence)
         equal_lengths = data.ragged_lengths is None and data.exposure_pattern != "ends"
         if evidence.precision.ndim == 2 and equal_lengths:  # All trials are alike.
@@ -117,47 +157,33 @@ class GPFA(Model):
     def predict(
         self, params: GPFAParams, data: Trials, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "trial time neuron"]:
-        """Expected counts, from a Poisson readout. After a fit to real values, expected values."""
-        return expected_values(params, observations_of(data).evidence(params), data.real_valued)
-
-    @checked
-    def sample(
-        self, params: GPFAParams, *, key: PRNGKeyArray, like: Trials
-    ) -> tuple[Float[Array, "trial time latent"], Trials]:
-        """Latents, and `real_valued` data on the scale of root counts."""
-        latent_key, noise_key = jax.random.split(key)
-        latents = sample_latents(params.timescales_in_bins, latent_key, *like.shape[:2])
-        variances = safe_divide(params.noise[None, None], like.exposure, 1.0)
-        noise = draw(jax.random.normal, noise_key, like.shape) * jnp.sqrt(variances)
-        values = latents @ params.loadings.T + params.offset[None, None] + noise
-        return latents, replace(like.with_counts(values), real_valued=True)
-
-    def orthonormal_loadings(
-        self, params: GPFAParams
-    ) -> tuple[Float[Array, "neuron latent"], Float[Array, " latent"]]:
-        """Orthonormal directions of activity, and the shared variance along each, largest first."""
-        return _principal_axes(params.loadings)
-
-    @checked
-    def trajectories(self, params: GPFAParams, data: Trials) -> Float[Array, "trial time latent"]:
-        """The posterior mean along `orthonormal_loadings`. The first few are reduced GPFA's."""
-        evidence = observations_of(data).evidence(params)
-        _, mean, _ = posterior_moments(params.timescales_in_bins, evidence)
-        return mean @ (params.loadings.T @ _principal_axes(params.loadings)[0])
+        """Expected counts, or expected real values. A Gaussian fit has a Poisson readout for them."""
+        if not self._is_gaussian:
+            return super().predict(params, data)
+        evidence = _unexplained(params, data).evidence(params)
+        return expected_values(params, evidence, params.inputs_of(data), data.real_valued)
 
     @checked
     def leave_neuron_out(
         self, params: GPFAParams, data: Trials, *, num_dimensions: int | None = None
     ) -> Float[Array, "trial time neuron"]:
         """Each neuron's root counts, predicted from the others through the top dimensions."""
-        kept = self._top_dimensions(num_dimensions)
-        by_neuron = self._without_each(params, data, lambda terms, _: terms[..., :kept].sum(-1))
-        return jnp.moveaxis(by_neuron, 0, -1) + params.offset[None, None]
+        if num_dimensions is not None and num_dimensions not in range(1, self.num_latents + 1):
+            raise ValueError(
+                f"num_dimensions must be from 1 to {self.num_latents}, not {num_dimensions}."
+            )
+        by_neuron = self._without_each(
+            params, data, lambda terms, _: terms[..., :num_dimensions].sum(-1)
+        )
+        return jnp.moveaxis(by_neuron, 0, -1) + params.baseline(params.inputs_of(data))
 
     @checked
     def leave_neuron_out_errors(self, params: GPFAParams, data: Trials) -> Float[Array, " latent"]:
         """The summed squared error of `leave_neuron_out` with 1, 2, … dimensions."""
-        targets, exposure = transformed(data) - params.offset[None, None], data.exposure
+        targets, exposure = (
+            transformed(data) - params.baseline(params.inputs_of(data)),
+            data.exposure,
+        )
 
         def squared_errors(terms: Array, neuron: Array) -> Array:
             errors = jnp.cumsum(terms, -1) - targets[..., neuron, None]
@@ -165,53 +191,49 @@ class GPFA(Model):
 
         return self._without_each(params, data, squared_errors).sum(0)
 
-    def resume(self, params: GPFAParams, data: Trials) -> State:
-        training = self._training(data)
-        return _state(training.standardized(params), training)
-
-    def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
-        before, training = state.optimizer, state.cache
-        after = search.try_step(before, training)
-        # The first try evaluates the start itself. Later ones already know their starting value.
-        objective = jnp.where(jnp.isinf(before.remaining), after.value, before.value)
-        params = training.in_own_units(after.point.params(training, data.bin_width))
-        # The search's quadratic model sees only part of what a flat valley holds.
-        info = Info(objective + training.log_jacobian, remaining=10 * before.remaining)
-        return replace(state, params=params, optimizer=after), info
-
-    def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:
-        params, objective = _in_standard_units(
-            search.scoring_step, state.params, self._training(data)
-        )
-        return State(params), Info(objective)
-
-    def finalize(self, state: State, data: Trials) -> GPFAParams:
-        order = jnp.argsort(state.params.timescales)
-        loadings = state.params.loadings[:, order]
-        params = replace(
-            state.params,
-            loadings=loadings * column_signs(loadings)[None],
-            timescales=state.params.timescales[order],
-        )
-        return params if data.real_valued else with_readout(params, observations_of(data), data)
-
     def restart_bytes(self, data: Trials) -> int:
-        per_bin = 64 * self.num_latents * data.counts.dtype.itemsize
-        return per_bin * data.num_trials * data.num_bins + 2**28
+        per_bin = 64 * self.num_latents
+        if not self._is_gaussian:
+            per_bin += 24 * data.num_neurons + 6 * self.num_latents**2
+        return per_bin * data.counts.dtype.itemsize * data.num_trials * data.num_bins + 2**28
 
-    def _training(self, data: Trials) -> Training:
-        return training_of(observations_of(data), self.variance_floor)
+    @property
+    def _is_gaussian(self) -> bool:
+        return type(self.likelihood()) is Gaussian
 
-    def _top_dimensions(self, num_dimensions: int | None) -> int:
-        if num_dimensions is not None and num_dimensions not in range(1, self.num_latents + 1):
-            raise ValueError(
-                f"num_dimensions must be from 1 to {self.num_latents}, not {num_dimensions}."
-            )
-        return num_dimensions or self.num_latents
+    def _check_gaussian(self, method: str, instead: str) -> None:
+        if not self._is_gaussian:
+            raise ValueError(f"{method} needs the Gaussian family. Use {instead} instead.")
 
-    def _without_each(self, params: GPFAParams, data: Trials, summarize: Any) -> Array:
+    def _observed(self, data: Trials) -> tuple[Array, Array]:
+        if self._is_gaussian:
+            return transformed(data), observations_of(data).weights
+        return super()._observed(data)
+
+    def _objective(self, data: Trials, params: Any = None) -> MarginalLikelihood | GPFAObjective:
+        input_mean = self._input_mean(data)
+        if not self._is_gaussian:
+            return GPFAObjective(**self._elbo_fields(data, input_mean))
+        observations, units = observations_of(data).standardized()
+        return MarginalLikelihood(
+            num_terms=observations.num_seen.sum(),
+            constant=units.log_jacobian(observations.num_entries),
+            observations=observations,
+            units=units,
+            inputs=centered_inputs(data, input_mean),
+            regressors=self._regressors(data, input_mean),
+            floor=jnp.broadcast_to(self.variance_floor, units.level.shape),
+            loaded=units.varies & ~repeats_earlier(observations.correlation(0, units.varies)),
+            frozen=standardized(self._held(), units),
+            input_mean=input_mean,
+            input_origin=data.input_origin if self.covariates else (),
+            bin_width=data.bin_width,
+        )
+
+    def _without_each(self, params: GPFAParams, data: Trials, summarize: Callable) -> Array:
         """For each neuron, a summary of what each dimension adds to its prediction."""
-        observations, (axes, _) = observations_of(data), _principal_axes(params.loadings)
+        self._check_gaussian("Leaving neurons out", "jn.cross_validate")
+        observations, (axes, _) = _unexplained(params, data), self.orthonormal_loadings(params)
 
         def without(neuron: Array) -> Array:
             evidence = observations.evidence(params, jnp.arange(data.num_neurons) != neuron)
@@ -221,24 +243,5 @@ class GPFA(Model):
         return jax.lax.map(without, jnp.arange(data.num_neurons))
 
 
-def _in_standard_units(
-    update: Callable, params: GPFAParams, training: Training
-) -> tuple[GPFAParams, Float[Array, ""]]:
-    updated, objective = update(training.standardized(params), training)
-    return training.in_own_units(updated), objective + training.log_jacobian
-
-
-def _state(params: GPFAParams, training: Training) -> State:
-    """From standardised parameters."""
-    point = search.point_of(params, training)
-    return State(
-        training.in_own_units(point.params(training, params.bin_width)),
-        optimizer=search.start_search(point),
-        cache=training,
-    )
-
-
-@compiled
-def _principal_axes(loadings: Float[Array, "neuron latent"]) -> tuple[Array, Array]:
-    axes, singular_values, _ = jnp.linalg.svd(loadings, full_matrices=False)
-    return axes * column_signs(axes)[None], singular_values**2
+def _unexplained(params: GPFAParams, data: Trials) -> GaussianData:
+    return observations_of(data).without_effects(params, params.inputs_of(data))

@@ -1,4 +1,4 @@
-"""What GPFA observes, and what that says about the latents."""
+"""What Gaussian GPFA observes, and what that says about the latents."""
 
 import math
 from typing import NamedTuple
@@ -9,13 +9,16 @@ from jaxtyping import Array, Bool, Float
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.latents.gaussian_process.inference import Evidence, log_normalizer
+from jaxneuro.latents.readout import Inputs
+from jaxneuro.likelihoods.gaussian import Units
 from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.numerics.densities import safe_divide, safe_log
+from jaxneuro.numerics.linear import sum_of_outer_products, symmetric
 
 _LEAST_CORRECTED = 0.25  # Below this exposure, a corrected spike would be an outlier.
 
 
-class Observations(NamedTuple):
+class GaussianData(NamedTuple):
     """Root counts, each of which weighs as much as its bin is exposed.
 
     Attributes:
@@ -52,6 +55,30 @@ class Observations(NamedTuple):
         if self.seen.ndim == 1:
             return self.in_trial[..., None] * (self.seen @ rows)[None, None]
         return self.seen @ rows
+
+    def without_effects(self, params: GPFAParams, inputs: Inputs) -> "GaussianData":
+        """What is left for the latents and the offset to explain."""
+        if not params.has_known_effects:
+            return self
+        weights, effects = self.weights, params.known_effects(inputs)
+        shift = safe_divide((weights * effects).sum((0, 1)), self.num_seen, 0.0)
+        centered = self.centered - weights * (effects - shift[None, None])
+        squares = safe_divide(centered**2, weights, 0.0).sum((0, 1))
+        variance = safe_divide(squares, self.num_seen, 0.0)
+        return self._replace(centered=centered, mean=self.mean - shift, variance=variance)
+
+    def standardized(self) -> tuple["GaussianData", Units]:
+        units = Units.from_moments(self.mean, self.variance)
+        gain = 1 / units.scale
+        centered, variance = self.centered * gain[None, None], self.variance * gain * gain
+        return self._replace(centered=centered, mean=0 * gain, variance=variance), units
+
+    def correlation(self, lag: int, used: Bool[Array, " neuron"]) -> Float[Array, "neuron neuron"]:
+        """Symmetrised, and shrunk towards zero where entries are missing."""
+        later = self.centered[:, lag:]
+        products = sum_of_outer_products(self.centered[:, : later.shape[1]], later)
+        weights = used * jax.lax.rsqrt(jnp.where(used, (self.centered**2).sum((0, 1)), 1))
+        return symmetric(products) * weights[:, None] * weights[None]
 
     def evidence(self, params: GPFAParams, visible: Array | float = 1.0) -> Evidence:
         """`visible` is 0 for further neurons to ignore."""
@@ -96,7 +123,7 @@ def transformed(data: Trials) -> Float[Array, "trial time neuron"]:
     return _root(data.counts) / jnp.sqrt(exposure) * (1 + correction * is_lone)
 
 
-def observations_of(data: Trials) -> Observations:
+def observations_of(data: Trials) -> GaussianData:
     values, (seen, in_trial) = transformed(data), _weights(data)
     weights = _by_entry(seen, in_trial)
 
@@ -114,7 +141,7 @@ def observations_of(data: Trials) -> Observations:
     mean, deviations = rough + rest, deviations - rest[None, None]
     variance = safe_divide(weighted(deviations**2).sum((0, 1)), num_seen, 0.0)
     totals = num_seen, total((seen > 0).astype(seen.dtype)), total(safe_log(seen, 0)).sum()
-    return Observations(weighted(deviations), seen, in_trial, mean, variance, *totals)
+    return GaussianData(weighted(deviations), seen, in_trial, mean, variance, *totals)
 
 
 def _root(counts: Array) -> Array:

@@ -78,10 +78,10 @@ def _averages(
         noise = jnp.where(index % 2 == 0, noise, -noise).astype(float)
         input_noise = noise[generator:].reshape(length, 1, num_inferred).repeat(size, 1)
         rollout = network.decode(
-            encoding, params.known(batch), noise[None, :generator], input_noise
+            encoding, params.driving(batch), noise[None, :generator], input_noise
         )
         factors = dot(rollout.states, network.factor_weights)
-        return factors, params.expected(factors) / params.bin_width, rollout.inferred
+        return factors, params.expected(factors, batch) / params.bin_width, rollout.inferred
 
     def add_draw(sums: tuple, index: Array) -> tuple:
         """Welford's running mean and sum of squares."""

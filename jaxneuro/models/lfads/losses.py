@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxneuro.models.lfads.params import LFADSParams
 from jaxneuro.models.lfads.recurrence import dot
 from jaxneuro.models.lfads.windows import Batch
-from jaxneuro.numerics.densities import poisson_log_pmf
 from jaxneuro.numerics.sampling import draw
 
 _LEVELS = 256
@@ -62,16 +61,18 @@ def training_terms(
     noise = draw(jax.random.normal, normal_key, shape, jnp.float32).astype(float)
     input_noise = noise[:, generator:].reshape(size, num_bins, network.num_inferred).swapaxes(0, 1)
     encoding = network.encode(params.features(batch, visible), batch.in_trial, (kept[0], kept[1]))
-    rollout = network.decode(encoding, params.known(batch), noise[:, :generator], input_noise)
-    log_gains = params.log_gains(dot(rollout.states * kept[2], network.factor_weights))
+    rollout = network.decode(encoding, params.driving(batch), noise[:, :generator], input_noise)
+    log_gains = params.log_gains(dot(rollout.states * kept[2], network.factor_weights), batch)
     # Dropout's noise raises the mean of exp. Left in, that would leave rates too low without it.
     readout = dot(network.factor_weights, network.readout.weights) * params.scales.spread[None]
     shares = (batch.in_trial / batch.in_trial.sum()).reshape(1, -1)
     variance = dot(shares, rollout.states.reshape(-1, generator) ** 2) * dropout / (1 - dropout)
     log_gains -= dot(variance, readout**2)[None] / 2
 
-    baseline = batch.exposure * params.scales.mean_counts[None, None]
-    likelihood = weights * (batch.counts * log_gains - baseline * (jnp.exp(log_gains) - 1))
+    entries = batch.counts, batch.exposure, params.scales.mean_counts[None, None]
+    ratios = params.likelihood.log_ratio(
+        *entries, params.predictor(log_gains), params.log_dispersion
+    )
     of_inputs = jnp.zeros(())
     if network.controller is not None:
         divergences = rollout.of_inferred.divergence_from(
@@ -79,9 +80,8 @@ def training_terms(
         )
         of_inputs = jnp.where(batch.in_trial[..., None], divergences, 0).sum()
     of_initial = encoding.initial_state.divergence_from(network.initial_prior).sum()
-    return Terms(
-        likelihood.sum(), poisson_log_pmf(batch.counts, baseline).sum(), of_initial, of_inputs
-    )
+    constant = params.likelihood.constant(*entries)
+    return Terms((weights * ratios).sum(), constant.sum(), of_initial, of_inputs)
 
 
 def held_out_log_likelihood(params: LFADSParams, batch: Batch) -> Float[Array, ""]:
@@ -101,9 +101,9 @@ def held_out_log_likelihood(params: LFADSParams, batch: Batch) -> Float[Array, "
 
     def of_fold(fold: Array) -> Array:
         encoding = network.encode(params.features(batch, folds != fold), batch.in_trial)
-        rollout = network.decode(encoding, params.known(batch), *noise)
-        expected = params.expected(dot(rollout.states, network.factor_weights)) * batch.exposure
-        return jnp.where(folds == fold, poisson_log_pmf(batch.counts, expected), 0).sum()
+        rollout = network.decode(encoding, params.driving(batch), *noise)
+        expected = params.expected(dot(rollout.states, network.factor_weights), batch)
+        return jnp.where(folds == fold, params.log_prob(batch, expected), 0).sum()
 
     return jax.lax.map(of_fold, jnp.arange(_NUM_FOLDS)).sum()
 

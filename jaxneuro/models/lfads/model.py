@@ -2,7 +2,7 @@
 
 state[−1] ~ Normal(initial_mean, 0.1 I),    inferred[t] ~ an autoregressive process
 state[t] = GRU(state[t − 1], inferred[t], inputs[t])
-counts[t] ~ Poisson(exposure × bin_width × exp(readout(factor_weights @ state[t])))
+counts[t] ~ family(exposure × bin_width × exp(readout(factor_weights @ state[t], covariates[t])))
 """
 
 from dataclasses import replace
@@ -16,21 +16,34 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import MAX_SIDE, MAX_STEPS, check_at_least, check_size
 from jaxneuro.data.trials import Trials
+from jaxneuro.latents.readout import Columns, as_columns, covariate_mask
+from jaxneuro.likelihoods import Family, likelihood_of
+from jaxneuro.models.axes import LinearReadoutModel
 from jaxneuro.models.checks import check_fitted_size, warn_of_unused_inputs
-from jaxneuro.models.lfads import training
 from jaxneuro.models.lfads.inference import LFADSPosterior, posterior_of
-from jaxneuro.models.lfads.losses import held_out_log_likelihood
-from jaxneuro.models.lfads.network import Sizes, new_network
+from jaxneuro.models.lfads.losses import Corruption, held_out_log_likelihood, training_terms
+from jaxneuro.models.lfads.network import Network, Sizes, new_network
 from jaxneuro.models.lfads.params import LFADSLatents, LFADSParams, scales_of
 from jaxneuro.models.lfads.recurrence import dot
 from jaxneuro.models.lfads.windows import Batch, tiling_of, windows_of
-from jaxneuro.models.protocol import Info, Model, State, as_seen_by, checked, sample_counts
-from jaxneuro.numerics.densities import poisson_log_pmf
+from jaxneuro.models.protocol import as_seen_by, checked
 from jaxneuro.numerics.sampling import draw
-from jaxneuro.numerics.tracing import as_float, is_traced, select
+from jaxneuro.numerics.tracing import as_float, is_traced
+from jaxneuro.solvers.protocol import Info, State
+from jaxneuro.solvers.stochastic_gradient import StochasticGradient
 
 _LONGEST_WHOLE_TRIAL = 150
 _WINDOW_SECONDS, _WINDOW_BINS = 1.0, (50, 200)
+_BINS_PER_BATCH = 2240
+_SEARCH_RANGES = {
+    "learning_rate": (2e-3, 2e-2),
+    "initial_kl_weight": (0.1, 1.5),
+    "input_kl_weight": (0.1, 1.5),
+    "l2_weight": (1e-7, 1e-4),
+    "weight_decay": (0.02, 1.0),
+    "dropout": (0.02, 0.4),
+    "coordinated_dropout": (0.1, 0.5),
+}
 
 
 def _size(default: int | None) -> Any:
@@ -41,11 +54,14 @@ def _number(default: float) -> Any:
     return eqx.field(converter=as_float, default=default, kw_only=True)
 
 
-class LFADS(Model):
+class LFADS(LinearReadoutModel):
     """Rates from a recurrent network, whose initial state and inputs are inferred from the spikes.
 
     Args:
         num_factors: The dimension of what the generator passes to the readout.
+        family: "poisson", or "negative_binomial" for counts that vary more than that.
+        covariates: The inputs that act directly on each neuron, and not on the generator: True
+            for all, or their positions.
         num_inferred_inputs: 0 leaves out the controller, so that trials unfold by themselves.
         encoder_size, controller_size, generator_size: GRU units. The encoder has two such GRUs.
         window: Longer trials are cut into windows of this many bins. By default, trials of up to
@@ -65,6 +81,8 @@ class LFADS(Model):
     """
 
     num_factors: int = eqx.field(static=True, default=64)
+    family: Family = eqx.field(static=True, default="poisson", kw_only=True)
+    covariates: Columns = eqx.field(static=True, converter=as_columns, default=False, kw_only=True)
     num_inferred_inputs: int = _size(4)
     encoder_size: int = _size(64)
     controller_size: int = _size(32)
@@ -86,22 +104,17 @@ class LFADS(Model):
     neuron_dropout: Float[Array, ""] = _number(0.25)
 
     params_class: ClassVar = LFADSParams
-    keeps_checkpoint: ClassVar[bool] = True
-    search_ranges: ClassVar = {
-        "learning_rate": (2e-3, 2e-2),
-        "initial_kl_weight": (0.1, 1.5),
-        "input_kl_weight": (0.1, 1.5),
-        "l2_weight": (1e-7, 1e-4),
-        "weight_decay": (0.02, 1.0),
-        "dropout": (0.02, 0.4),
-        "coordinated_dropout": (0.1, 0.5),
-    }
 
     @property
-    def default_max_steps(self) -> int:  # type: ignore[override]
-        return self.num_steps
+    def solver(self) -> StochasticGradient:
+        rates = self.learning_rate, self.weight_decay, self.ramp, self.patience
+        return StochasticGradient(
+            self.validation_score, self.optimizer, *rates, _SEARCH_RANGES, max_steps=self.num_steps
+        )
 
     def __check_init__(self) -> None:
+        if likelihood_of(self.family).real_valued:
+            raise ValueError(f"LFADS models counts, so its family cannot be {self.family!r}.")
         sizes = "encoder_size", "controller_size", "generator_size"
         for name in ("num_factors", *sizes, "num_samples"):
             check_size(name, getattr(self, name), at_most=MAX_SIDE)
@@ -128,6 +141,8 @@ class LFADS(Model):
 
     def check(self, data: Trials, params: Any = None) -> None:
         super().check(data, params)
+        covariates = covariate_mask(self.covariates, data)
+        likelihood_of(self.family).check(data)
         if params is None:
             return
         if params.scales.mean_counts.ndim != 1:
@@ -139,9 +154,12 @@ class LFADS(Model):
                 "Give the data the inputs of the fit, with data.with_inputs."
             )
         warn_of_unused_inputs(params.num_known, data)
+        if params.covariates != tuple(np.flatnonzero(covariates).tolist()):
+            raise ValueError(f"params was fitted with the covariates {list(params.covariates)}.")
 
     def check_params(self, params: Any) -> None:
         super().check_params(params)
+        check_fitted_size("family", self.family, params.family)
         network = params.network
         sizes = {
             "num_factors": network.raw_factor_weights.shape[-1],
@@ -158,7 +176,8 @@ class LFADS(Model):
     @checked
     def init(self, data: Trials, *, key: PRNGKeyArray) -> State:
         network_key, training_key = jax.random.split(key)
-        scales = scales_of(data)
+        scales, likelihood = scales_of(data), likelihood_of(self.family)
+        covariates = tuple(np.flatnonzero(covariate_mask(self.covariates, data)).tolist())
         sizes = Sizes(
             data.num_neurons,
             len(scales.input_mean),
@@ -170,17 +189,45 @@ class LFADS(Model):
             self._window(data),
         )
         network = new_network(sizes, network_key)
-        params = LFADSParams(
-            network, scales, sizes.window, bin_width=data.bin_width, input_origin=data.input_origin
-        )
+        if covariates:
+            network = replace(
+                network, covariate_weights=jnp.zeros((len(covariates), sizes.neurons))
+            )
+        if likelihood.parameter is not None:
+            first = jnp.full(sizes.neurons, likelihood.first_log_dispersion + 1, float)
+            network = replace(network, log_dispersion=first)
+        of_data: dict[str, Any] = {"bin_width": data.bin_width, "input_origin": data.input_origin}
+        params = LFADSParams(network, scales, sizes.window, self.family, covariates, **of_data)
         return self._state(params, data, training_key)
 
     @checked
     def step(self, state: State, data: Trials) -> tuple[State, Info]:
         """One gradient step. The objective is one batch's noisy estimate of the ELBO."""
-        remaining = jnp.where(state.optimizer.step >= self.num_steps, 0, jnp.inf)
-        state, elbo = training.gradient_step(self, state, data)
-        return state, Info(elbo, remaining=remaining)
+        params, trainer, tiling = state.params, state.optimizer, state.cache
+        order_key, noise_key = jax.random.split(jax.random.wrap_key_data(trainer.key_data))
+        size = self.batch_size or min(max(_BINS_PER_BATCH // params.window, 16), 64)
+        batch = tiling.training_batch(data, params.window, size, trainer.step, order_key)
+        chances = Corruption(self.dropout, self.coordinated_dropout, self.neuron_dropout)
+        noise_key = jax.random.fold_in(noise_key, trainer.step)
+        ramp = jnp.minimum(trainer.step / (self.ramp * self.num_steps), 1)
+        # Per spike, the loss is much the same size at any bin width and for any number of neurons.
+        num_spikes = batch.in_trial.size * params.scales.mean_counts.sum()
+
+        def loss(network: Network) -> tuple[Array, Array]:
+            terms = training_terms(replace(params, network=network), batch, chances, noise_key)
+            of_initial, of_inputs = terms.initial_divergence, terms.input_divergence
+            penalty = self.initial_kl_weight * of_initial + self.input_kl_weight * of_inputs
+            squares = sum((cell.recurrent**2).sum() for cell in network.decoding_cells)
+            elbo = terms.likelihood + terms.baseline - of_initial - of_inputs
+            l2 = self.l2_weight * squares / 2
+            return (ramp * penalty - terms.likelihood) / num_spikes + ramp * l2, elbo
+
+        network, average, stepped, elbo = self.solver.update(
+            loss, params.network, state.posterior, trainer
+        )
+        remaining = jnp.where(trainer.step >= self.num_steps, 0, jnp.inf)
+        info = Info(elbo * tiling.trains.sum() / size, remaining=remaining)
+        return State(replace(params, network=network), average, stepped, tiling), info
 
     @checked
     def log_joint(
@@ -191,7 +238,7 @@ class LFADS(Model):
         in_trial = batch.in_trial[..., None]
         inferred = jnp.where(in_trial, latents.inferred_inputs.swapaxes(0, 1), 0)
         expected = _expected(params, latents.initial_state, inferred, batch)
-        total = poisson_log_pmf(batch.counts, expected * batch.exposure).sum()
+        total = params.log_prob(batch, expected).sum()
         total += (network.initial_prior.log_density(latents.initial_state) * in_trial[0]).sum()
         if network.controller is not None:
             total += (network.controller.prior(inferred).log_density(inferred) * in_trial).sum()
@@ -224,37 +271,17 @@ class LFADS(Model):
             inferred = network.controller.draw_inputs(inferred)
         expected = _expected(params, start, inferred, _whole(like)).swapaxes(0, 1)
         latents = LFADSLatents(start, inferred.swapaxes(0, 1))
-        return latents, sample_counts(count_key, expected, like)
+        counts = params.likelihood.sample(count_key, expected, like.exposure, params.log_dispersion)
+        return latents, like.with_counts(counts)
 
     def resume(self, params: LFADSParams, data: Trials) -> State:
         return self._state(params, as_seen_by(params, data), jax.random.key(0))
-
-    def restore(self, checkpoint: State, fresh: State) -> State:
-        """Other data starts a new schedule, since the old validation scores say nothing of it."""
-        saved, new = (
-            [leaf.shape for leaf in state.optimizer.moments] for state in (checkpoint, fresh)
-        )
-        if saved != new:
-            raise ValueError(
-                "init was trained with another optimizer. Give the model that one, or start a new "
-                "run from these weights with init=fit.params."
-            )
-        same = (checkpoint.optimizer.fingerprint == fresh.optimizer.fingerprint).all()
-        return select(same, replace(checkpoint, cache=fresh.cache), fresh)
-
-    def advance(self, state: State, data: Trials, tolerance: Array) -> tuple[State, Info]:
-        state, info = training.validated(self, state, data)
-        # A run that has ended stays as it is, even if it is resumed.
-        stepped, _ = training.gradient_step(self, state, data)
-        return select(info.remaining == 0, state, stepped), info
-
-    def fixed_point(self, state: State, data: Trials) -> tuple[State, Info]:
-        raise TypeError("LFADS has no fixed point. To differentiate its fit, pass unroll=True.")
 
     def finalize(self, state: State, data: Trials) -> LFADSParams:
         return replace(state.params, network=state.posterior)
 
     def validation_score(self, state: State, data: Trials) -> Float[Array, ""]:
+        """The log-likelihood of hidden neurons, on the data that training leaves out."""
         batch = state.cache.validation_batch(data, state.params.window)
         return held_out_log_likelihood(self.finalize(state, data), batch)
 
@@ -279,13 +306,16 @@ class LFADS(Model):
         num_bins = (self.batch_size or 64) * self._window(data)
         return num_bins * (20 * units + 10 * data.num_neurons) * data.counts.dtype.itemsize
 
+    def _loadings(self, params: LFADSParams) -> tuple[Float[Array, "neuron factor"], None]:
+        return params.network.readout.weights.T * params.scales.spread[:, None], None
+
     def _window(self, data: Trials) -> int:
         usual = int(np.clip(round(_WINDOW_SECONDS / data.bin_width), *_WINDOW_BINS))
         whole = data.num_bins <= _LONGEST_WHOLE_TRIAL
         return min(self.window or (data.num_bins if whole else usual), data.num_bins)
 
     def _state(self, params: LFADSParams, data: Trials, key: PRNGKeyArray) -> State:
-        trainer = training.new_trainer(self, params.network, data, key)
+        trainer = self.solver.new_trainer(params.network, data, key)
         return State(params, params.network, trainer, tiling_of(data, params.window))
 
 
@@ -294,5 +324,5 @@ def _whole(data: Trials) -> Batch:
 
 
 def _expected(params: LFADSParams, start: Array, inferred: Array, batch: Batch) -> Array:
-    states = params.network.generate(start, params.known(batch), inferred)
-    return params.expected(dot(states, params.network.factor_weights))
+    states = params.network.generate(start, params.driving(batch), inferred)
+    return params.expected(dot(states, params.network.factor_weights), batch)

@@ -68,12 +68,12 @@ def _encode(times: Times, state: Array, inputs: tuple[Array, Array]) -> tuple[Ar
     return _updated(state, inputs[0], times("recurrent", state), inputs[1]), state
 
 
-class Gaussian(NamedTuple):
+class DiagonalNormal(NamedTuple):
     mean: Array
     variance: Array
 
     @classmethod
-    def of(cls, raw: Float[Array, "*batch 2*size"]) -> "Gaussian":
+    def of(cls, raw: Float[Array, "*batch 2*size"]) -> "DiagonalNormal":
         mean, excess = jnp.split(raw, 2, -1)
         return cls(mean, INITIAL_VARIANCE * jax.nn.softplus(excess) + _LEAST_VARIANCE)
 
@@ -85,7 +85,7 @@ class Gaussian(NamedTuple):
             -((values - self.mean) ** 2 / self.variance + jnp.log(2 * math.pi * self.variance)) / 2
         )
 
-    def divergence_from(self, prior: "Gaussian") -> Array:
+    def divergence_from(self, prior: "DiagonalNormal") -> Array:
         ratio = self.variance / prior.variance
         return ((self.mean - prior.mean) ** 2 / prior.variance + ratio - 1 - jnp.log(ratio)) / 2
 
@@ -104,13 +104,15 @@ class Controller(eqx.Module):
     log_timescale: Float[Array, " inferred"]
     log_variance: Float[Array, " inferred"]
 
-    def prior(self, inferred: Float[Array, "time batch inferred"]) -> Gaussian:
+    def prior(self, inferred: Float[Array, "time batch inferred"]) -> DiagonalNormal:
         """Of each bin's input, given the one before."""
         decay = jnp.exp(-self.log_timescale)[None, None]
         first = (jnp.arange(len(inferred)) == 0)[:, None, None]
         fresh = jnp.where(first, 1, -jnp.expm1(-2 * decay))
         earlier = jnp.where(first, 0, jnp.roll(inferred, 1, 0))
-        return Gaussian(jnp.exp(-decay) * earlier, jnp.exp(self.log_variance)[None, None] * fresh)
+        return DiagonalNormal(
+            jnp.exp(-decay) * earlier, jnp.exp(self.log_variance)[None, None] * fresh
+        )
 
     def draw_inputs(self, noise: Float[Array, "time batch inferred"]) -> Array:
         def step_on(earlier: Array, fresh: Array) -> tuple[Array, Array]:
@@ -121,7 +123,7 @@ class Controller(eqx.Module):
 
 
 class Encoding(NamedTuple):
-    initial_state: Gaussian
+    initial_state: DiagonalNormal
     control: Float[Array, "time batch 3*unit"] | None
 
 
@@ -130,7 +132,7 @@ class Rollout(NamedTuple):
 
     states: Float[Array, "time batch generator"]
     inferred: Float[Array, "time batch inferred"]
-    of_inferred: Gaussian
+    of_inferred: DiagonalNormal
 
 
 class Network(eqx.Module):
@@ -144,6 +146,8 @@ class Network(eqx.Module):
     generator: GRU
     raw_factor_weights: Float[Array, "generator factor"]
     readout: Linear
+    covariate_weights: Float[Array, "covariate neuron"] | None = None
+    log_dispersion: Float[Array, " neuron"] | None = None
 
     @property
     def factor_weights(self) -> Float[Array, "generator factor"]:
@@ -151,8 +155,8 @@ class Network(eqx.Module):
         return self.raw_factor_weights / jnp.linalg.norm(self.raw_factor_weights, axis=0)[None]
 
     @property
-    def initial_prior(self) -> Gaussian:
-        return Gaussian(self.initial_mean[None], jnp.array(INITIAL_VARIANCE))
+    def initial_prior(self) -> DiagonalNormal:
+        return DiagonalNormal(self.initial_mean[None], jnp.array(INITIAL_VARIANCE))
 
     @property
     def decoding_cells(self) -> list[GRU]:
@@ -171,7 +175,9 @@ class Network(eqx.Module):
         """`kept` are dropout's factors, for the summary of the trial and for that of each bin."""
         last, ahead = self.forward_encoder.read(features, in_trial, reverse=False)
         first, behind = self.backward_encoder.read(features, in_trial, reverse=True)
-        initial_state = Gaussian.of(self.to_initial_state(jnp.hstack([last, first]) * kept[0]))
+        initial_state = DiagonalNormal.of(
+            self.to_initial_state(jnp.hstack([last, first]) * kept[0])
+        )
         if self.controller is None:
             return Encoding(initial_state, None)
         # The forward encoder has read the bins before each one, and the backward one the rest.
@@ -199,7 +205,7 @@ class Network(eqx.Module):
             return Rollout(
                 self.generate(start, known, input_noise),
                 input_noise,
-                Gaussian(input_noise, input_noise + 1),
+                DiagonalNormal(input_noise, input_noise + 1),
             )
         weights = {
             "controller": controller.cell.recurrent,
@@ -225,7 +231,7 @@ def _control(times: Times, carry: tuple[Array, Array], inputs: tuple) -> tuple[t
     (control, state), (encoded, driven, bias, noise) = carry, inputs
     recurred, factors = jnp.split(times("generator", state), [driven.shape[-1]], -1)
     control = _updated(control, encoded + times("feedback", factors), times("controller", control))
-    posterior = Gaussian.of(stored(times("to_input", control) + bias))
+    posterior = DiagonalNormal.of(stored(times("to_input", control) + bias))
     inferred = posterior.drawn(noise)
     state = _updated(state, driven + times("injection", inferred), recurred)
     return (control, state), Rollout(state, inferred, posterior)

@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.models.gamma_poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE
+from jaxneuro.likelihoods import Family, Likelihood, likelihood_of
+from jaxneuro.likelihoods.poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE
 from jaxneuro.models.lfads.network import Network
+from jaxneuro.models.lfads.recurrence import dot
 from jaxneuro.models.lfads.windows import Batch
 from jaxneuro.models.protocol import InputParams
 from jaxneuro.numerics.densities import safe_divide, safe_sqrt
@@ -52,11 +55,16 @@ def scales_of(data: Trials) -> Scales:
 
 
 class LFADSParams(InputParams):
-    """`window` is the length, in bins, of what the network was trained on and is run on."""
+    """`window` is the length, in bins, of what the network was trained on and is run on.
+
+    `covariates` are the positions of the inputs that go to the readout.
+    """
 
     network: Network
     scales: Scales
     window: int = eqx.field(static=True)
+    family: Family = eqx.field(static=True, default="poisson")
+    covariates: tuple[int, ...] = eqx.field(static=True, default=())
 
     @property
     def num_neurons(self) -> int:
@@ -65,6 +73,38 @@ class LFADSParams(InputParams):
     @property
     def num_known(self) -> int:
         return self.scales.input_mean.shape[-1]
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """Whose predictor is the log of a bin's expected count."""
+        return likelihood_of(self.family)
+
+    @property
+    def log_dispersion(self) -> Float[Array, "1 1 neuron"] | None:
+        logs = self.network.log_dispersion
+        return None if logs is None else logs[None, None]
+
+    @property
+    def dispersion(self) -> Float[Array, " neuron"] | None:
+        """Of the negative binomial family: variance = mean + mean² / dispersion."""
+        logs = self.network.log_dispersion
+        return None if logs is None else jnp.exp(logs)
+
+    @property
+    def covariate_weights(self) -> Float[Array, "neuron feature"] | None:
+        """What each input adds directly to the log rates, in its own units."""
+        if (weights := self.network.covariate_weights) is None:
+            return None
+        rows = jnp.eye(self.num_known)[:, self.covariates] @ weights
+        return rows.mT * self.scales.spread[..., None] * self.scales.input_gains[..., None, :]
+
+    def log_prob(self, batch: Batch, expected: Float[Array, "time batch neuron"]) -> Array:
+        return self.likelihood.log_prob(batch.counts, expected, batch.exposure, self.log_dispersion)
+
+    def driving(self, batch: Batch) -> Float[Array, "time batch feature"]:
+        """The known inputs that reach the generator."""
+        reach = ~np.isin(np.arange(self.num_known), self.covariates)
+        return self.known(batch) * reach[None, None] if self.covariates else self.known(batch)
 
     def known(self, batch: Batch) -> Float[Array, "time batch feature"]:
         """Standardised inputs. A fit without inputs ignores them."""
@@ -86,17 +126,22 @@ class LFADSParams(InputParams):
         )
 
     def log_gains(
-        self, factors: Float[Array, "time batch factor"]
+        self, factors: Float[Array, "time batch factor"], batch: Batch
     ) -> Float[Array, "time batch neuron"]:
         """The log of each rate over the neuron's mean."""
-        linear = self.network.readout(factors) * self.scales.spread[None, None]
-        return jnp.clip(linear, -_LOG_RANGE, _LOG_RANGE)
+        linear = self.network.readout(factors)
+        if (weights := self.network.covariate_weights) is not None:
+            linear += dot(self.known(batch)[..., self.covariates], weights)
+        return jnp.clip(linear * self.scales.spread[None, None], -_LOG_RANGE, _LOG_RANGE)
 
     def expected(
-        self, factors: Float[Array, "time batch factor"]
+        self, factors: Float[Array, "time batch factor"], batch: Batch
     ) -> Float[Array, "time batch neuron"]:
         """Counts in a fully exposed bin."""
-        return self.scales.mean_counts[None, None] * jnp.exp(self.log_gains(factors))
+        return self.likelihood.mean(self.predictor(self.log_gains(factors, batch)))
+
+    def predictor(self, log_gains: Float[Array, "time batch neuron"]) -> Array:
+        return self.likelihood.predictor_for(self.scales.mean_counts)[None, None] + log_gains
 
 
 class LFADSLatents(NamedTuple):

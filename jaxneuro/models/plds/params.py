@@ -1,4 +1,4 @@
-"""The parameters of a PLDS, what they imply, and their canonical basis."""
+"""The parameters of a PLDS, and what they imply."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float
 
 from jaxneuro.data.inputs import Origin
+from jaxneuro.latents.linear_dynamics.prior import LinearDynamics
 from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
-from jaxneuro.models.protocol import InputParams
+from jaxneuro.models.continuous.params import ContinuousParams
 from jaxneuro.numerics.eigenvalues import eigenvalues
-from jaxneuro.numerics.linear import column_signs, symmetric
 from jaxneuro.numerics.programs import compiled
-from jaxneuro.numerics.tracing import as_float
+from jaxneuro.numerics.tracing import as_float, as_float_or_none
 
 type Square = Float[Array, "latent latent"]
 
@@ -31,11 +31,11 @@ class Modes(NamedTuple):
     frequencies: Float[Array, " latent"]
 
 
-class PLDSParams(InputParams):
+class PLDSParams(ContinuousParams):
     """`dynamics`, its noise covariance and `input_weights` are per bin.
 
     Attributes:
-        loadings, offset: From latents to log spikes per second.
+        loadings, offset: From latents to log spikes per second, or to real values.
         initial_mean, initial_covariance: Of a trial's first bin. By default 0 and the identity.
         input_weights: By default there are none, and inputs are ignored.
         input_mean: The inputs at which the latents settle at 0. A fit takes the training mean.
@@ -49,6 +49,7 @@ class PLDSParams(InputParams):
     initial_covariance: Square
     input_weights: Float[Array, "latent feature"]
     input_mean: Float[Array, " feature"]
+    noise: Float[Array, " neuron"] | None
 
     def __init__(
         self,
@@ -61,6 +62,10 @@ class PLDSParams(InputParams):
         input_weights: ArrayLike | None = None,
         input_mean: ArrayLike | None = None,
         *,
+        dispersion: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+        covariate_weights: ArrayLike | None = None,
+        time_locked_mean: ArrayLike | None = None,
         bin_width: float = 1.0,
         input_origin: Origin = (),
     ) -> None:
@@ -71,17 +76,21 @@ class PLDSParams(InputParams):
         self.initial_covariance = as_float(
             np.eye(size) if initial_covariance is None else initial_covariance
         )
-        self.input_weights = as_float(
-            np.zeros((size, 0)) if input_weights is None else input_weights
-        )
+        self.dispersion, self.noise = as_float_or_none(dispersion), as_float_or_none(noise)
+        self.covariate_weights = as_float_or_none(covariate_weights)
+        self.time_locked_mean = as_float_or_none(time_locked_mean)
+        if input_weights is None:
+            num_inputs = 0 if covariate_weights is None else np.shape(covariate_weights)[-1]
+            input_weights = np.zeros((size, num_inputs))
+        self.input_weights = as_float(input_weights)
         if input_mean is None or not np.size(input_mean):
             input_mean = np.zeros(self.input_weights.shape[:-2] + self.input_weights.shape[-1:])
         self.input_mean = as_float(input_mean)
         self.bin_width, self.input_origin = bin_width, input_origin
 
     @property
-    def num_neurons(self) -> int:
-        return self.offset.shape[-1]
+    def prior(self) -> LinearDynamics:
+        return LinearDynamics(*(getattr(self, name) for name in LinearDynamics._fields))
 
     @property
     def modes(self) -> Modes:
@@ -89,16 +98,8 @@ class PLDSParams(InputParams):
 
     def in_basis(self, basis: Square) -> "PLDSParams":
         """The same model of the spikes, where the old latents are `basis` @ the new."""
-        inverse = jnp.linalg.inv(basis)
-        return replace(
-            self,
-            dynamics=inverse @ self.dynamics @ basis,
-            dynamics_noise=symmetric(inverse @ self.dynamics_noise @ inverse.T),
-            loadings=self.loadings @ basis,
-            initial_mean=inverse @ self.initial_mean,
-            initial_covariance=symmetric(inverse @ self.initial_covariance @ inverse.T),
-            input_weights=inverse @ self.input_weights,
-        )
+        prior = self.prior.in_basis(basis)
+        return replace(self, **prior._asdict(), loadings=self.loadings @ basis)
 
     def about(self, input_mean: Float[Array, " feature"]) -> "PLDSParams":
         """The same model of the spikes, with latents that settle at 0 under these inputs."""
@@ -109,18 +110,10 @@ class PLDSParams(InputParams):
         rest = jnp.linalg.solve(jnp.eye(len(push)) - jnp.where(stable, self.dynamics, 0), push)
         return replace(
             self,
-            offset=self.offset + self.loadings @ rest,
+            offset=super().about(input_mean).offset + self.loadings @ rest,
             initial_mean=self.initial_mean + push - rest,
             input_mean=input_mean,
         )
-
-
-def canonical(params: PLDSParams) -> PLDSParams:
-    """Latents with identity stationary covariance, and orthogonal loadings of falling length."""
-    root = jnp.linalg.cholesky(stationary_covariance(params.dynamics, params.dynamics_noise)[0])
-    loadings = params.loadings @ root
-    axes = jnp.linalg.eigh(loadings.T @ loadings)[1][:, ::-1]
-    return params.in_basis(root @ axes * column_signs(loadings @ axes)[None])
 
 
 @compiled

@@ -1,20 +1,19 @@
-"""Where a PLDS fit begins: the counts' covariances at short lags, less their Poisson noise."""
+"""Where a PLDS fit begins: the values' covariances at short lags, less their private noise."""
 
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
-from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
-from jaxneuro.models.gamma_poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE
-from jaxneuro.models.plds.bound import Training
-from jaxneuro.models.plds.params import PLDSParams, Square
-from jaxneuro.models.plds.sites import Entries, Observations
+from jaxneuro.latents.linear_dynamics.stationary import Square, stationary_covariance
+from jaxneuro.models.continuous.elbo import deviations, starting_readout
+from jaxneuro.models.plds.objective import PLDSObjective
+from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.numerics import stacks
 from jaxneuro.numerics.densities import positive
 from jaxneuro.numerics.linear import symmetric
-from jaxneuro.numerics.moments import dominant_timescales, repeats_earlier
+from jaxneuro.numerics.moments import dominant_timescales
 from jaxneuro.numerics.sampling import draw
 
 _LAGS = 4
@@ -22,41 +21,29 @@ _JITTER = 0.3
 _LEAST_PERSISTENCE = 0.9
 
 
-def distinct_neurons(observations: Observations) -> Bool[Array, " neuron"]:
-    residuals, _ = _residuals(jax.lax.stop_gradient(observations))
-    products = stacks.summed_outer(residuals, residuals)
-    norms = jnp.sqrt(positive(jnp.diagonal(products)))
-    # Silent units are alike, but repeat nothing.
-    return ~repeats_earlier(products / jnp.outer(norms, norms)) | ~observations.counts.any((1, 2))
+def starting_params(objective: PLDSObjective, num_latents: int, key: PRNGKeyArray) -> PLDSParams:
+    observations, likelihood = objective.observations, objective.likelihood
+    (residuals, means), identity = deviations(observations, likelihood), jnp.eye(num_latents)
+    residuals *= objective.loaded[:, None, None]
+    variances = likelihood.variance(means, None)
+    totals = observations.exposure.sum((1, 2)) * variances + 1
+    num_bins, length = objective.in_trial.sum(), residuals.shape[1]
 
-
-def starting_params(
-    training: Training, num_latents: int, bin_width: float, key: PRNGKeyArray
-) -> PLDSParams:
-    observations, identity = training.observations, jnp.eye(num_latents)
-    residuals, rates = _residuals(observations)
-    residuals *= training.loaded[:, None, None]
-    totals = observations.exposure.sum((1, 2)) * rates + 1
-    num_bins, length = training.in_trial.sum(), residuals.shape[1]
-
-    # Each neuron is scaled so that its Poisson noise has variance 1.
+    # Each neuron is scaled so that its noise has variance 1.
     def covariance(lag: int) -> Array:
         products = stacks.summed_outer(residuals[:, lag:], residuals[:, : length - lag])
         return products / jnp.sqrt(jnp.outer(totals, totals))
 
     lagged = jnp.stack([covariance(lag) for lag in range(min(_LAGS, length))])
     # Distinct eigenvalues keep the start differentiable.
-    spread = jnp.linspace(0, 1e-3, len(rates))
+    spread = jnp.linspace(0, 1e-3, len(means))
     shared = (symmetric(lagged.sum(0)) - jnp.diag(1 - spread)) / len(lagged)
     values, vectors = jnp.linalg.eigh(shared)
     values, vectors = jnp.maximum(values[-num_latents:], 0.01), vectors[:, -num_latents:]
-    loadings = vectors * jnp.sqrt(values[None] * num_bins / totals[:, None])
-    # A log-normal rate has a squared coefficient of variation of exp(its log's variance) − 1.
-    variation = (loadings**2).sum(1, keepdims=True) + 1e-3
-    loadings *= jnp.sqrt(jnp.log1p(variation) / variation)
+    loadings = vectors * jnp.sqrt(values[None] * num_bins / totals[:, None]) * variances[:, None]
 
     # Drawn in float32, so that one key gives one start in any precision.
-    draws = draw(jax.random.normal, key, (len(rates) + num_latents, num_latents), jnp.float32)
+    draws = draw(jax.random.normal, key, (len(means) + num_latents, num_latents), jnp.float32)
     shrinkage = totals / (totals + num_latents)
     typical = jnp.sqrt((loadings**2).mean(1, keepdims=True))
     loadings = (loadings + _JITTER * draws[num_latents:] * typical) * shrinkage[:, None]
@@ -66,26 +53,18 @@ def starting_params(
     turning += 0.01 * _JITTER * draws[:num_latents]
     turning = (turning - turning.T) / 4
     series = stacks.mixed(vectors.T / jnp.sqrt(totals)[None], residuals).T
-    timescale = dominant_timescales(series, training.in_trial[0].T > 0).min()
+    timescale = dominant_timescales(series, objective.in_trial).min()
     persistence = jnp.maximum(jnp.exp(-1 / timescale), _LEAST_PERSISTENCE)
     turning *= (1 - persistence) / (1 - _LEAST_PERSISTENCE)
     dynamics = persistence * jnp.linalg.solve(identity - turning, identity + turning)
     params = PLDSParams(
         dynamics,
         (1 - persistence**2) * identity,
-        loadings,
-        jnp.log(rates) - (loadings**2).sum(1) / 2,
-        input_weights=jnp.zeros((num_latents, len(observations.inputs))),
-        bin_width=bin_width,
+        **starting_readout(objective, loadings, means),
+        input_weights=jnp.zeros((num_latents, objective.inputs.shape[-1])),
+        bin_width=likelihood.bin_width,
     )
-    return training.constrained(_in_frozen_basis(params, training.frozen, key))
-
-
-def _residuals(observations: Observations) -> tuple[Entries, Float[Array, " neuron"]]:
-    """Counts less their mean, and each neuron's rate."""
-    spikes = observations.counts.sum((1, 2)) + DEFAULT_CONCENTRATION - 1
-    rates = spikes / (observations.exposure.sum((1, 2)) + DEFAULT_RATE)
-    return observations.counts - observations.exposure * rates[:, None, None], rates
+    return objective.completed(_in_frozen_basis(params, objective.frozen, key))
 
 
 def _in_frozen_basis(params: PLDSParams, frozen: dict[str, Array], key: PRNGKeyArray) -> PLDSParams:

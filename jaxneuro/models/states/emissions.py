@@ -1,5 +1,6 @@
 """Poisson counts given a discrete state: one matrix product each for the E-step and the M-step."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -28,6 +29,12 @@ def baseline_of(data: Trials) -> Baseline:
     spikes, seconds = jax.lax.stop_gradient(spikes_and_seconds(data))
     rates = (spikes + 0.5) / (seconds + data.bin_width)
     return Baseline(rates, constant_log_likelihood(rates, data), spikes == 0)
+
+
+def with_gains(data: Trials, gains: Float[Array, "#trial #time neuron"]) -> Trials:
+    """A gain on every state's rate acts as more exposure."""
+    exposure = gains if data.partial_exposure is None else gains * data.partial_exposure
+    return replace(data, partial_exposure=jnp.broadcast_to(exposure, data.shape))
 
 
 def log_likelihood_ratios(

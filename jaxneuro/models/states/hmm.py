@@ -5,6 +5,7 @@ state[t] ~ Categorical(transitions[state[t − 1]])
 counts[t, n] ~ Poisson(rates[state[t], n] × observed seconds)
 """
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -16,25 +17,17 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxneuro.data.checks import check_at_least, check_size
 from jaxneuro.data.labels import Table
 from jaxneuro.data.trials import Trials
+from jaxneuro.latents.readout import Regressors
 from jaxneuro.latents.states import markov
-from jaxneuro.models.protocol import Info, State, checked
-from jaxneuro.models.states.base import (
-    StateModel,
-    StateParams,
-    StatePosterior,
-    squared_probabilities,
-    with_params,
-)
-from jaxneuro.models.states.emissions import Baseline, baseline_of, log_likelihood_ratios
+from jaxneuro.latents.states.priors import Markov, normalized
+from jaxneuro.models.checks import Axes
+from jaxneuro.models.classical import KNOWN_EFFECTS
+from jaxneuro.models.protocol import checked
+from jaxneuro.models.states.base import StateModel, StateParams, StatePosterior, evidence
+from jaxneuro.models.states.emissions import Baseline
 from jaxneuro.models.states.intervals import state_intervals
 from jaxneuro.models.states.seeding import seed_rates, window_length
-from jaxneuro.numerics.densities import (
-    dirichlet_log_density,
-    positive,
-    safe_divide,
-    safe_log,
-    update_gain,
-)
+from jaxneuro.numerics.densities import dirichlet_log_density
 from jaxneuro.numerics.tracing import as_float, is_traced, to_device
 
 _SEED_BINS = 8
@@ -49,6 +42,10 @@ class HMMParams(StateParams):
 
     initial: Float[Array, " state"] = eqx.field(converter=as_float)
     transitions: Float[Array, "state state"] = eqx.field(converter=as_float)
+
+    @property
+    def state_prior(self) -> Markov:
+        return Markov(self.initial, self.transitions)
 
 
 def _as_mask(values: Any) -> Array | None:
@@ -67,6 +64,10 @@ class PoissonHMM(StateModel):
         stickiness: Further pseudo-counts for staying in the same state.
         allowed_transitions: `(state, state)`, False where a transition is impossible.
         allowed_initial: `(state,)`, False where no trial can start.
+        covariates: The inputs that act directly on each neuron: True for all, or their positions.
+        time_locked: Give each neuron a smooth mean over time in the trial. A number sets that
+            mean's timescale in seconds, by default 0.05.
+        frozen: Values by parameter name, which a fit leaves as they are. See `freeze`.
     """
 
     transition_concentration: Float[Array, ""] = eqx.field(
@@ -81,6 +82,11 @@ class PoissonHMM(StateModel):
     )
 
     params_class: ClassVar = HMMParams
+    parameters: ClassVar = {
+        "rates": Axes("state neuron", "non-negative"),
+        "initial": Axes("state", "probabilities that sum to 1"),
+        "transitions": Axes("state state", "probabilities that sum to 1"),
+    } | KNOWN_EFFECTS
 
     def __check_init__(self) -> None:
         for name, lowest in (("transition_concentration", 1), ("stickiness", 0)):
@@ -95,58 +101,9 @@ class PoissonHMM(StateModel):
                 raise ValueError(f"{name} has a row with no True, so the chain has nowhere to go.")
 
     @checked
-    def init(self, data: Trials, *, key: PRNGKeyArray) -> State:
-        baseline = baseline_of(data)
-        longest = max(_SEED_BINS, _SEED_ENTRIES // data.num_neurons)
-        rates, _ = seed_rates(data, baseline, self.num_states, longest, key)
-        # A state that lasts for fewer bins than its window could not be told from the others.
-        switching = 0.2 / jnp.maximum(window_length(data, baseline, longest) / _SEED_BINS, 1)
-        transitions = (1 - switching) * jnp.eye(self.num_states) + switching / self.num_states
-        params = HMMParams(rates, jnp.ones(self.num_states), transitions, bin_width=data.bin_width)
-        return self._restricted(State(params, cache=baseline))
-
-    @checked
-    def step(self, state: State, data: Trials) -> tuple[State, Info]:
-        params, baseline = state.params, state.cache
-        smoothed = markov.smooth_states(_chain(params, data, baseline))
-        objective = smoothed.log_marginal + self._log_prior(params) + baseline.log_likelihood
-
-        probabilities = smoothed.probabilities
-        first_counts = jnp.where(data.in_trial[:, :1], probabilities[:, 0], 0).sum(0)
-        initial_prior, transition_prior = self._chain_prior()
-        rates, rate_gain = self._update_rates(params.rates, probabilities, data, baseline)
-        initial, initial_gain = _dirichlet_mode(params.initial, first_counts, initial_prior)
-        transitions, transition_gain = _dirichlet_mode(
-            params.transitions, smoothed.transition_counts, transition_prior
-        )
-        state = with_params(state, rates=rates, initial=initial, transitions=transitions)
-        return state, Info(objective, rate_gain + initial_gain + transition_gain)
-
-    @checked
-    def log_likelihood(self, params: HMMParams, data: Trials) -> Float[Array, ""]:
-        """log p(data | params), with the states summed out."""
-        baseline = baseline_of(data)
-        return markov.filter_states(_chain(params, data, baseline))[0] + baseline.log_likelihood
-
-    @checked
-    def infer(
-        self, params: HMMParams, data: Trials, *, key: PRNGKeyArray | None = None
-    ) -> StatePosterior:
-        """Each state's probability given the whole trial."""
-        smoothed = markov.smooth_states(_chain(params, data, baseline_of(data)))
-        return StatePosterior(smoothed.probabilities)
-
-    @checked
     def filter(self, params: HMMParams, data: Trials) -> StatePosterior:
         """Each state's probability given the bins up to and including this one."""
-        _, filtered = markov.filter_states(_chain(params, data, baseline_of(data)))
-        return StatePosterior(filtered)
-
-    @checked
-    def most_likely_states(self, params: HMMParams, data: Trials) -> Int[Array, "trial time"]:
-        """The jointly most probable path (Viterbi's), with −1 at padding."""
-        path = markov.most_likely_path(_chain(params, data, baseline_of(data)))
-        return jnp.where(data.in_trial, path, -1)
+        return StatePosterior(markov.filter_states(_chain(params, data))[1])
 
     def state_intervals(self, params: HMMParams, data: Trials) -> Table:
         """The most likely path as columns `trial`, `state`, `start` and `stop`, in seconds."""
@@ -158,71 +115,38 @@ class PoissonHMM(StateModel):
     ) -> Int[Array, "sample trial time"]:
         """Paths drawn from the posterior, with −1 at padding."""
         check_size("num_samples", num_samples)
-        chain = _chain(params, data, baseline_of(data))
-        keys = jax.random.split(key, num_samples)
+        chain, keys = _chain(params, data), jax.random.split(key, num_samples)
         paths = jax.vmap(lambda key: markov.sample_path(chain, key))(keys)
         return jnp.where(data.in_trial[None], paths, -1)
 
-    def resume(self, params: HMMParams, data: Trials) -> State:
-        return self._restricted(super().resume(params, data))
+    def _seeded(self, data: Trials, baseline: Baseline, key: PRNGKeyArray) -> HMMParams:
+        longest = max(_SEED_BINS, _SEED_ENTRIES // data.num_neurons)
+        rates, _ = seed_rates(data, baseline, self.num_states, longest, key)
+        # A state that lasts for fewer bins than its window could not be told from the others.
+        switching = 0.2 / jnp.maximum(window_length(data, baseline, longest) / _SEED_BINS, 1)
+        transitions = (1 - switching) * jnp.eye(self.num_states) + switching / self.num_states
+        return HMMParams(rates, jnp.ones(self.num_states), transitions, bin_width=data.bin_width)
 
-    def at_coordinates(self, coordinates: HMMParams, like: State) -> State:
-        return with_params(
-            like,
-            rates=coordinates.rates**2,
-            initial=squared_probabilities(coordinates.initial, like.params.initial),
-            transitions=squared_probabilities(coordinates.transitions, like.params.transitions),
-        )
+    def _constrained(self, params: HMMParams) -> HMMParams:
+        def restricted(weights: Array, allowed: Array | None) -> Array:
+            return normalized(weights, weights if allowed is None else weights * allowed)
 
-    def finalize(self, state: State, data: Trials) -> HMMParams:
-        params = state.params
-        order = self._order(params.rates, params.initial > 0, params.transitions > 0)
-        return with_params(
-            state,
-            rates=params.rates[order],
-            initial=params.initial[order],
-            transitions=params.transitions[order][:, order],
-        ).params
+        initial = restricted(params.initial, self.allowed_initial)
+        transitions = restricted(params.transitions, self.allowed_transitions)
+        return super()._constrained(replace(params, initial=initial, transitions=transitions))
 
-    def _restricted(self, state: State) -> State:
-        def restrict(weights: Array, allowed: Array | None) -> Array:
-            weights = weights if allowed is None else jnp.where(allowed, weights, 0)
-            return weights / weights.sum(-1, keepdims=True)
-
-        return with_params(
-            state,
-            initial=restrict(state.params.initial, self.allowed_initial),
-            transitions=restrict(state.params.transitions, self.allowed_transitions),
-        )
-
-    def _chain_prior(self) -> tuple[Float[Array, " state"], Float[Array, "state state"]]:
+    def _dirichlet(self) -> Markov:
         initial = jnp.full(self.num_states, self.transition_concentration)
-        return initial, initial[None] + self.stickiness * jnp.eye(self.num_states)
+        return Markov(initial, initial[None] + self.stickiness * jnp.eye(self.num_states))
 
-    def _log_prior(self, params: HMMParams) -> Float[Array, ""]:
-        initial_prior, transition_prior = self._chain_prior()
-        return (
-            self._rate_log_prior(params.rates)
-            + dirichlet_log_density(params.initial, initial_prior)
-            + dirichlet_log_density(params.transitions, transition_prior)
-        )
+    def _log_prior(self, params: HMMParams, regressors: Regressors) -> Float[Array, ""]:
+        of_chain = sum(map(dirichlet_log_density, params.state_prior, self._dirichlet()))
+        return super()._log_prior(params, regressors) + of_chain
 
-    def _state_log_probabilities(self, params: HMMParams, states: Array) -> Array:
-        later = params.transitions[states[:, :-1], states[:, 1:]]
-        return safe_log(jnp.hstack([params.initial[states[:, :1]], later]), -jnp.inf)
-
-    def _sample_states(self, params: HMMParams, key: PRNGKeyArray, like: Trials) -> Array:
-        return markov.sample_prior(params.initial, params.transitions, key, like.shape[:2])
+    def _distinctions(self, params: HMMParams) -> tuple[Array, Array]:
+        held = self.frozen.get
+        return held("initial", params.initial > 0), held("transitions", params.transitions > 0)
 
 
-def _chain(params: HMMParams, data: Trials, baseline: Baseline) -> markov.Chain:
-    ratios = log_likelihood_ratios(params.rates, data, baseline)
-    return markov.Chain(params.initial, params.transitions, ratios, data.in_trial)
-
-
-def _dirichlet_mode(old: Array, counts: Array, concentration: Array) -> tuple[Array, Array]:
-    """The posterior mode of each row, zero exactly where `old` is, and what moving there gains."""
-    counts = jnp.where(old > 0, counts + (concentration - 1), 0)
-    totals = counts.sum(-1, keepdims=True)
-    new = jnp.where(old > 0, positive(safe_divide(counts, totals, old)), 0)
-    return new, update_gain(old, new, totals)
+def _chain(params: HMMParams, data: Trials) -> markov.HiddenChain:
+    return params.state_prior.chain(evidence(params, data)[0], data)

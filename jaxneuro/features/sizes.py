@@ -1,4 +1,4 @@
-"""How large each of a GLM's features is, for a prior that no choice of units changes.
+"""How large each feature is, for a prior that no choice of units changes.
 
 The size is √(Σ x⁴ / Σ x²) about the mean. A standard deviation would call a rare event tiny, and
 so leave its weight almost free.
@@ -27,11 +27,11 @@ def sizes_of_inputs(data: Trials) -> Float[Array, " input"]:
 
 
 def sizes_of_filters(
-    basis: Float[ArrayLike, "lag function"], mean_counts: Float[Array, " neuron"]
+    basis: Float[ArrayLike, "lag function"], variances: Float[Array, " neuron"], of_counts: bool
 ) -> Float[Array, "function neuron"]:
-    """As though the spikes were Poisson."""
+    """As though the filtered values were independent, and Poisson or Gaussian."""
     second, fourth = ((jnp.asarray(basis, float) ** power).sum(0)[:, None] for power in (2, 4))
-    return safe_sqrt(safe_divide(fourth, second, 0.0) + 3 * second * mean_counts[None])
+    return safe_sqrt(of_counts * safe_divide(fourth, second, 0.0) + 3 * second * variances[None])
 
 
 def bounds_of_inputs(data: Trials) -> Float[Array, "2 input"]:

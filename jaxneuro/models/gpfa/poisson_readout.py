@@ -1,8 +1,8 @@
-"""From GPFA's latents to expected counts.
+"""From Gaussian GPFA's latents to expected counts.
 
 Squaring a predicted root is biased at low rates, so counts come from a Poisson regression:
 
-    log rate = weights · E[x] + ½ weights · Cov[x] weights + bias
+    log rate = weights · E[x] + ½ weights · Cov[x] weights + bias + known effects
 
 Each neuron is regressed on latents inferred without it. Its own noise would otherwise inflate its
 weights, and it would be predicted badly whenever it is hidden. A lone neuron has no others, so
@@ -18,16 +18,19 @@ from jaxtyping import Array, Float
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.latents.gaussian_process.inference import Evidence, Latents, posterior_moments
-from jaxneuro.models.gpfa.observations import Observations
+from jaxneuro.latents.gaussian_process.spectrum import spectrum_of
+from jaxneuro.latents.readout import Inputs, KnownEffects, Regressors
+from jaxneuro.likelihoods.poisson import Poisson
+from jaxneuro.models.gpfa.observations import GaussianData
 from jaxneuro.models.gpfa.params import GPFAParams
-from jaxneuro.models.gpfa.spectrum import spectrum_of
-from jaxneuro.regression.families import Family
 from jaxneuro.regression.optimum import ridge_poisson_regression
 
 _NUM_FOLDS = 4
 
 
-def with_readout(params: GPFAParams, observations: Observations, data: Trials) -> GPFAParams:
+def with_readout(
+    params: GPFAParams, observations: GaussianData, data: Trials, known: Regressors
+) -> GPFAParams:
     num_neurons, num_latents = params.loadings.shape
     num_folds = min(_NUM_FOLDS, num_neurons)
     # Fold f holds the neurons f, f + num_folds, and so on. Short folds repeat their last.
@@ -38,7 +41,8 @@ def with_readout(params: GPFAParams, observations: Observations, data: Trials) -
     def of_fold(neurons: Array) -> tuple[Array, Array]:
         visible = jnp.ones(num_neurons).at[neurons].set(float(lone))
         evidence = observations.evidence(params, visible)
-        means = _regressors(params, evidence, lone)
+        # The one ridge suits the latents, so the known regressors are scaled to keep their own.
+        means = jnp.dstack([_regressors(params, evidence, lone), known.features * num_latents**0.5])
         exposure = entries if entries.shape[-1] == 1 else entries[..., neurons]
         arrays = (means, data.counts[..., neurons], exposure * observed[None, None, neurons])
         features, counts, exposure = (array.reshape(-1, array.shape[-1]) for array in arrays)
@@ -47,15 +51,19 @@ def with_readout(params: GPFAParams, observations: Observations, data: Trials) -
             features, counts, exposure, num_latents, data.bin_width
         )
         precision = observations.mean_precision(evidence)
-        return weights, bias - _half_variance(weights, params, precision)
+        return weights, bias - _half_variance(weights[:, :num_latents], params, precision)
 
     by_fold = jax.lax.map(of_fold, jnp.asarray(members))
     weights, bias = (jax.lax.collapse(a.swapaxes(0, 1), 0, 2)[:num_neurons] for a in by_fold)
-    return replace(params, readout_weights=weights, readout_bias=bias)
+    weights, of_known = jnp.split(weights, [num_latents], 1)
+    effects = (
+        known.with_weights(KnownEffects(), of_known * num_latents**0.5) if len(known) else None
+    )
+    return replace(params, readout_weights=weights, readout_bias=bias, readout_effects=effects)
 
 
 def expected_values(
-    params: GPFAParams, evidence: Evidence, real_valued: bool
+    params: GPFAParams, evidence: Evidence, inputs: Inputs, real_valued: bool
 ) -> Float[Array, "trial time neuron"]:
     """Expected counts or, for real values fitted without a readout, the expected values."""
     lone = params.num_neurons == 1 and params.readout_weights is not None
@@ -69,9 +77,11 @@ def expected_values(
     half_variance = jax.vmap(lambda p: _half_variance(weights, params, p))(precisions)[:, None]
 
     if params.readout_bias is not None:
-        drive = means @ weights.T + half_variance + params.readout_bias[None, None]
-        return Family(bin_width=params.bin_width).mean(drive)
-    roots = means @ weights.T + params.offset[None, None]
+        predictor = means @ weights.T + half_variance + params.readout_bias[None, None]
+        if params.readout_effects is not None:
+            predictor += params.readout_effects.known_effects(inputs)
+        return Poisson(bin_width=params.bin_width).mean(predictor)
+    roots = params.predictor(means, inputs)
     return roots if real_valued else roots**2 + 2 * half_variance + params.noise[None, None]
 
 
@@ -89,6 +99,6 @@ def _regressors(params: GPFAParams, evidence: Evidence, lone: bool) -> Latents:
 
 
 def _half_variance(weights: Array, params: GPFAParams, precision: Array) -> Float[Array, " neuron"]:
-    """Half the posterior variance of each neuron's drive, far from the ends of a trial."""
+    """Half the posterior variance of each neuron's predictor, far from the ends of a trial."""
     explained = spectrum_of(params.timescales_in_bins, precision).explained()
     return ((weights - weights @ explained) * weights).sum(1) / 2

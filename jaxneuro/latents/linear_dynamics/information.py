@@ -1,0 +1,168 @@
+"""Approximate inverse curvatures in the dynamics, which turn a gradient into a step.
+
+EM's is that of the complete data, as though the latents had been seen. It takes tiny steps where
+the spikes say little about the noise. The Fisher information of the spikes alone knows better.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Complex, Float
+
+from jaxneuro.latents.linear_dynamics.prior import DynamicsChange
+from jaxneuro.latents.linear_dynamics.smoother import Chain, Moments
+from jaxneuro.latents.linear_dynamics.stationary import Square, stationary_covariance
+from jaxneuro.numerics import stacks
+from jaxneuro.numerics.linear import inverse_factor, restricted, symmetric
+
+# Crowded towards zero, where slow latents have their power.
+_EDGES = np.pi * np.linspace(0, 1, 25) ** 3
+
+
+class DynamicsData(NamedTuple):
+    """What the dynamics are fitted to, beside the latents, and the strength of their prior."""
+
+    inputs: Float[Array, "feature time trial"]
+    in_trial: Float[Array, "1 time trial"]
+    pseudo_counts: Float[Array, ""]
+    input_precision: Float[Array, " feature"]
+
+
+def complete_data_step(
+    moments: Moments, gradient: DynamicsChange, free: DynamicsChange, data: DynamicsData
+) -> tuple[DynamicsChange, Array]:
+    """EM's step, and the expected products of what a transition regresses on: state and inputs."""
+    size, in_trial = len(gradient.dynamics), data.in_trial
+    regressors = jnp.concatenate([moments.mean[:, :-1], data.inputs[:, 1:]]) * in_trial[:, 1:]
+    spread = stacks.unpacked((moments.covariance[:, :-1] * in_trial[:, 1:]).sum((1, 2)))
+    products = stacks.summed_outer(regressors, regressors).at[:size, :size].add(spread)
+    ridge = jnp.append(jnp.ones(size), data.input_precision) + 1e-5 * jnp.diagonal(products)
+    is_free = jnp.append(free.dynamics[0], free.drive[0, 1:])
+    rows = jnp.hstack([gradient.dynamics, gradient.drive[:, 1:]])
+    weights = jnp.linalg.solve(restricted(products + jnp.diag(ridge), is_free), rows.T).T
+    num_trials, num_steps = (
+        1 + data.pseudo_counts + part.sum() for part in jnp.split(in_trial, [1], 1)
+    )
+    return DynamicsChange(
+        weights[:, :size],
+        jnp.pad(weights[:, size:], ((0, 0), (1, 0))),
+        2 * gradient.dynamics_noise / num_steps,
+        gradient.initial_mean / num_trials,
+        2 * gradient.initial_covariance / num_trials,
+    ), products
+
+
+def expected_rise(
+    chain: Chain,
+    moments: Moments,
+    gradient: DynamicsChange,
+    step: DynamicsChange,
+    products: Array,
+    data: DynamicsData,
+) -> Float[Array, ""]:
+    """What a step adds to E[log p(latents)], exactly, given that one's `gradient`."""
+    first, later, (inputs, in_trial, *_) = moments.noise[:, 0], moments.noise[:, 1:], data
+
+    def of_noise(change: Square, excess: Square, shifted: Square, count: Array) -> Array:
+        """Σ E[w wᵀ] = count × I + excess grows by `shifted`, and the covariance by `change`."""
+        growth = change + change @ change / 2
+        values, inverse = jnp.linalg.eigvalsh(growth), jnp.linalg.inv(jnp.eye(len(growth)) + growth)
+        of_count = count * (values / (1 + values) - jnp.log1p(values)).sum()
+        return (of_count + (inverse @ growth * excess).sum() - (inverse * shifted).sum()) / 2
+
+    weights = jnp.hstack([step.dynamics, step.drive[:, 1:]])
+    by_regressor = jnp.hstack([gradient.dynamics, stacks.summed_outer(later, inputs[:, 1:])])
+    shifted = weights @ (products @ weights.T - 2 * by_regressor.T)
+    total = of_noise(
+        step.dynamics_noise, 2 * gradient.dynamics_noise, shifted, in_trial[:, 1:].sum()
+    )
+    pushes = jnp.linalg.solve(chain.initial_root[..., 0], step.drive[:, 1:]) @ inputs[:, 0]
+    pushes = (pushes + step.initial_mean[:, None]) * in_trial[:, 0]
+    shifted, excess = pushes @ (pushes - 2 * first).T, 2 * gradient.initial_covariance
+    return total + of_noise(step.initial_covariance, excess, shifted, in_trial[:, 0].sum())
+
+
+def dynamics_scoring(
+    dynamics: Square,
+    moments: Moments,
+    precision: Square,
+    gradient: DynamicsChange,
+    free: DynamicsChange,
+    data: DynamicsData,
+) -> Callable[[DynamicsChange], DynamicsChange]:
+    """Fisher scoring, as though every bin's sites had this `precision` and trials were stationary."""
+    size, identity, in_trial = len(dynamics), jnp.eye(len(dynamics)), data.in_trial
+    num_trials, num_bins = in_trial[:, 0].sum(), in_trial.sum()
+    num_steps, pseudo_counts = num_bins - num_trials, data.pseudo_counts
+    resolved, response = _spectra(dynamics, precision, num_trials / num_bins)
+    resolved_at_rest = symmetric(resolved[0].real)
+
+    weights = num_steps * jnp.asarray(np.diff(_EDGES) / np.pi)[:, None, None]
+    crossed = response @ resolved
+    power = crossed @ response.conj().mT
+
+    def integral(left: Array, right: Array, indices: str) -> Array:
+        return jnp.einsum(f"{indices}->ijkl", weights * left, right).real
+
+    # Transients and sharp peaks give the latents more power than the grid of frequencies finds.
+    earlier = moments.mean[:, :-1] * in_trial[:, 1:]
+    values, vectors = jnp.linalg.eigh(
+        stacks.summed_outer(earlier, earlier) - (weights * power).real.sum(0)
+    )
+    stationary = stationary_covariance(dynamics, identity)[0]
+    damping = 1 + pseudo_counts + 0.3 * jnp.linalg.norm(gradient.dynamics_noise)
+    of_dynamics = integral(resolved, power, "wki,wjl") + integral(crossed, crossed, "wjk,wli")
+    of_dynamics = of_dynamics.reshape(size**2, -1) + jnp.kron(damping * identity, stationary)
+    of_dynamics += 2 * jnp.kron(
+        resolved_at_rest, vectors * jnp.maximum(values, 0)[None] @ vectors.T
+    )
+    of_both = symmetric(integral(resolved, crossed, "wli,wjk")).reshape(size**2, -1)
+    of_noise = symmetric(integral(resolved, resolved, "wli,wjk")).reshape(size**2, -1) / 2
+    information = jnp.block(
+        [[of_dynamics, of_both], [of_both.T, of_noise + damping * jnp.eye(size**2)]]
+    )
+    information += 1e-5 * jnp.diag(jnp.diagonal(information))
+    is_free = jnp.concatenate([free.dynamics.ravel(), free.dynamics_noise.ravel()])
+    factor = inverse_factor(restricted(information, is_free))
+
+    of_drive = jnp.linalg.inv(resolved_at_rest + identity / jnp.sqrt(num_bins))
+    of_start = jnp.linalg.inv(
+        moments.resolved[0] / num_trials + jnp.sqrt((1 + pseudo_counts) / num_trials) * identity
+    )
+    regressors = jnp.concatenate([in_trial, data.inputs])
+    products = stacks.summed_outer(regressors, regressors)
+    products += jnp.diag(jnp.append(1, data.input_precision) + 1e-4 * jnp.diagonal(products))
+    by_regressor = jnp.linalg.inv(restricted(products, free.drive[0]))
+
+    def apply(gradient: DynamicsChange) -> DynamicsChange:
+        joint = jnp.stack([gradient.dynamics, gradient.dynamics_noise])
+        joint = (factor @ joint.ravel() @ factor).reshape(joint.shape)
+        return DynamicsChange(
+            joint[0],
+            of_drive @ gradient.drive @ by_regressor,
+            symmetric(joint[1]),
+            of_start @ gradient.initial_mean / num_trials,
+            2 * of_start @ gradient.initial_covariance @ of_start / num_trials,
+        )
+
+    return apply
+
+
+def _spectra(
+    dynamics: Square, precision: Square, resolution: Array
+) -> tuple[Complex[Array, "frequency latent latent"], Complex[Array, "frequency latent latent"]]:
+    """The share of the noise that the spikes resolve, and the response of the state before it.
+
+    Each peak is widened to what the grid, and trials of this length, can resolve.
+    """
+    delay = jnp.exp(-0.5j * (_EDGES[1:] + _EDGES[:-1]))[:, None, None]
+    discount = jnp.exp(-jnp.maximum(np.diff(_EDGES) / 4, resolution / 2))[:, None, None]
+    whitening = jnp.eye(len(dynamics))[None] - discount * delay * dynamics[None]
+    adjoint = whitening.conj().mT
+    posterior, response = jnp.linalg.inv(
+        jnp.stack([adjoint @ whitening + precision[None], whitening])
+    )
+    resolved = whitening @ posterior @ precision @ response
+    return (resolved + resolved.conj().mT) / 2, delay * response

@@ -1,0 +1,65 @@
+"""The objective of GPFA in a count family, whose latents cannot be summed out."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxneuro.latents.gaussian_process.prior import GPMoments, GPSmoother
+from jaxneuro.latents.gaussian_process.spectrum import loading_scoring
+from jaxneuro.latents.sites import Emissions
+from jaxneuro.models.continuous.elbo import ELBO, Change, Expansion
+from jaxneuro.models.gpfa.params import GPFAParams
+from jaxneuro.numerics import stacks
+
+_MOST_EXACT = 2**19  # Of bins × latents³. Past it, a fit shares one covariance among the bins.
+
+
+class GPFAObjective(ELBO):
+    """The prior's coordinates are the log timescales."""
+
+    def blocks(self, point: GPFAParams) -> tuple[GPSmoother, Emissions]:
+        smoother, emissions = super().blocks(point)
+        large = self.in_trial.size * len(point.timescales) ** 3 > _MOST_EXACT
+        return replace(smoother, pooled=large), emissions
+
+    def free_in_prior(self, point: GPFAParams) -> Float[Array, " latent"]:
+        return jnp.full(point.timescales.shape, float("timescales" not in self.frozen))
+
+    def moved_prior(self, point: GPFAParams, change: Float[Array, " latent"]) -> GPFAParams:
+        return replace(point, timescales=point.timescales * jnp.exp(change))
+
+    def prior_gradient(self, smoother: Any, moments: GPMoments) -> Float[Array, " latent"]:
+        return moments.gradient
+
+    def longest_length(self, change: Change) -> Float[Array, ""]:
+        return 1 / abs(change.prior).max(initial=1)
+
+    def fisher_scoring(self, at: Expansion) -> Callable[[Change], Change]:
+        """That of Gaussian GPFA, with each neuron's mean site for its noise."""
+        params, num_bins, free = at.params, self.in_trial.sum(), self.free(at.params)
+        totals = at.precision.sum((1, 2)) + self.loading_precision + self.offset_caution(at)
+        on_loadings, _ = loading_scoring(
+            params.loadings,
+            params.timescales_in_bins,
+            totals / num_bins,
+            num_bins,
+            num_bins / self.in_trial.any(1).sum(),
+            (at.gradient.loadings, at.gradient.prior),
+        )
+        # A neuron is most informative where it fires most, so its loadings pivot about there.
+        pivots = stacks.summed_outer(at.precision, at.result.moments.mean) / totals[:, None]
+        pivots, on_effects = pivots * free.loadings * free.offset[:, None], self.effect_scoring(at)
+
+        def apply(gradient: Change) -> Change:
+            centered = gradient.loadings - pivots * gradient.offset[:, None]
+            loadings, offset, prior = on_loadings(centered, gradient.offset, gradient.prior)
+            return on_effects(gradient)._replace(
+                prior=prior * free.prior,
+                loadings=loadings * free.loadings,
+                offset=(offset - (pivots * loadings).sum(1)) * free.offset,
+            )
+
+        return apply

@@ -1,0 +1,166 @@
+"""L-BFGS on an objective that brings its own coordinates and preconditioner.
+
+An objective may hold an approximate posterior, which it need only refine as far as the gain ahead
+warrants. At that posterior's optimum, the gradient with it held is the whole gradient.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Float, PyTree
+
+from jaxneuro.data.trials import Trials
+from jaxneuro.numerics.tracing import select
+from jaxneuro.solvers import lbfgs
+from jaxneuro.solvers.line_search import backtrack, resolution, rounding, scaled
+from jaxneuro.solvers.protocol import Info, Solver, State
+
+_POSTERIOR_SHARE = 0.2  # Of the gain ahead, the posterior may fall this far short.
+
+
+class Evaluation(NamedTuple):
+    """An objective at a point.
+
+    Attributes:
+        precondition: About the inverse curvature, from a gradient to a change.
+        posterior: Where the next evaluation should start.
+        shortfall: About how far the posterior was from its optimum, in nats.
+    """
+
+    value: Float[Array, ""]
+    gradient: PyTree
+    precondition: Callable[[PyTree], PyTree]
+    posterior: Any = None
+    shortfall: Float[Array, ""] | float = 0.0
+
+
+class Objective(eqx.Module):
+    """A function of a *point*, which stands for parameters and moves by a *change*.
+
+    Attributes:
+        num_terms: The number of observed entries.
+        constant: What its values leave out.
+    """
+
+    num_terms: Float[Array, ""]
+    constant: Float[Array, ""]
+
+    @abc.abstractmethod
+    def point(self, params: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def params(self, point: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def no_change(self, point: Any) -> PyTree: ...
+
+    @abc.abstractmethod
+    def moved(self, point: Any, change: PyTree) -> Any: ...
+
+    @abc.abstractmethod
+    def longest_length(self, change: PyTree) -> Float[Array, ""]:
+        """How much of this change to try at most."""
+
+    @abc.abstractmethod
+    def evaluate(self, point: Any, posterior: Any, slack: Float[Array, ""]) -> Evaluation:
+        """The posterior may be left `slack` nats from its optimum."""
+
+    @abc.abstractmethod
+    def scoring_step(self, params: Any, posterior: Any) -> tuple[State, Float[Array, ""]]:
+        """A differentiable map whose fixed point is the optimum, and the value before it."""
+
+    def is_plausible(self, start: Any, end: Any, gain: Array) -> Bool[Array, ""]:
+        """False for a step that can be ruled out with no pass over the data."""
+        return jnp.array(True)
+
+
+class _Progress(NamedTuple):
+    """The search, the point that it will try next, and its last few values, newest first."""
+
+    search: lbfgs.Search
+    point: Any
+    recent: Float[Array, " step"]
+
+
+class QuasiNewton(Solver):
+    """For a model whose `state.cache` is an `Objective`. Each step is one evaluation.
+
+    Args:
+        history: How many steps L-BFGS remembers.
+        window: The remaining gain is taken to be that of this many past steps, within 10 to 10,000
+            times what the quadratic model predicts, which sees little of a curved valley.
+    """
+
+    history: int = eqx.field(static=True, default=30)
+    window: int = eqx.field(static=True, default=20)
+
+    differentiable: ClassVar[bool] = False
+
+    def init(self, state: State, data: Trials) -> _Progress:
+        point = state.cache.point(state.params)
+        size = len(ravel_pytree(state.cache.no_change(point))[0])
+        recent = jnp.full(self.window + 1, -jnp.inf, float)
+        return _Progress(lbfgs.start_search(point, size, self.history), point, recent)
+
+    def step(
+        self, model: Any, state: State, memory: _Progress, data: Trials, tolerance: Float[Array, ""]
+    ) -> tuple[State, _Progress, Info]:
+        objective, before = state.cache, memory.search
+        least = resolution(before.value, objective.num_terms)
+        second_look = before.length == 0
+        slack = jnp.where(second_look, jnp.minimum(least, 1e-4 * tolerance), before.remaining)
+        at = objective.evaluate(memory.point, state.posterior, _POSTERIOR_SHARE * slack)
+        gradient, unravel = ravel_pytree(at.gradient)
+        search, moved = lbfgs.after_trying(
+            before,
+            memory.point,
+            at.value,
+            gradient,
+            precondition=lambda gradient: ravel_pytree(at.precondition(unravel(gradient)))[0],
+            longest_length=lambda direction: objective.longest_length(unravel(direction)),
+            resolution=least,
+            least_gain=jnp.maximum(1e-4 * least, 10 * at.shortfall),
+        )
+        recent = jnp.append(search.value, memory.recent[:-1])
+        remaining = jnp.clip(recent[0] - recent[-1], 10 * search.remaining, 1e4 * search.remaining)
+
+        def along(length: Array) -> Any:
+            return objective.moved(search.point, unravel(length * search.direction))
+
+        def is_plausible(length: Array) -> Array:
+            return objective.is_plausible(search.point, along(length), length * search.remaining)
+
+        # A fit ends only on a second look at its best point, if the first left the posterior short.
+        length = backtrack(is_plausible, jnp.where(remaining <= tolerance, 0, search.length))
+        point, exact = along(length), second_look | (at.shortfall <= least)
+        following = State(objective.params(point), select(moved, at.posterior, state.posterior))
+        remaining = jnp.where(moved & exact, remaining, jnp.inf)
+        info = Info(search.value + objective.constant, remaining=remaining, keep=moved)
+        return following, _Progress(search._replace(length=length), point, recent), info
+
+    def fixed_point(self, model: Any, state: State, data: Trials) -> tuple[State, Info]:
+        fresh = model.resume(state.params, data)
+        following, value = fresh.cache.scoring_step(fresh.params, state.posterior)
+        return following, Info(value + fresh.cache.constant)
+
+
+def uphill(
+    objective: Objective, point: Any, change: PyTree, value: Array, value_at: Callable[[Any], Array]
+) -> Any:
+    """The point after a change, shortened until it loses none of `value`. Differentiable.
+
+    `value_at` must close over no value that is being differentiated.
+    """
+    change = scaled(change, jnp.minimum(objective.longest_length(change), 1))
+    fixed, start, direction, before = jax.lax.stop_gradient((objective, point, change, value))
+    least = before - 4 * rounding(before, fixed.num_terms)
+
+    def gains(length: Array) -> Array:
+        return value_at(fixed.moved(start, scaled(direction, length))) >= least
+
+    return objective.moved(point, scaled(change, backtrack(gains, jnp.ones_like(before))))
