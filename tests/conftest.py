@@ -36,10 +36,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def room_for_programs():
-    """An eager fit does this itself, but many tests compile only under `jit`."""
-    from jaxneuro.numerics.programs import Programs
+    """A fit does this itself, but many tests compile with no fit."""
+    from jaxneuro.numerics.programs import make_room
 
-    Programs.release_if_crowded()
+    make_room()
 
 
 @pytest.fixture(scope="session")

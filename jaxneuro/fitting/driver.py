@@ -18,7 +18,6 @@ from jaxneuro.fitting.interactive import run_interactively
 from jaxneuro.fitting.lanes import Lanes
 from jaxneuro.fitting.loop import Problem
 from jaxneuro.models.protocol import Model, as_seen_by
-from jaxneuro.numerics.programs import Programs
 from jaxneuro.numerics.tracing import as_float, float_dtype, is_transformed, to_host
 from jaxneuro.solvers.result import ConvergenceWarning, Fit, FitError, Status
 
@@ -83,7 +82,6 @@ def problem_of(
     """Check the arguments of a fit, and fill in the model's defaults."""
     if not isinstance(model, Model):
         raise TypeError(f"model must be a model, such as jn.PoissonHMM(4), but is {model!r}.")
-    Programs.release_if_crowded()
     solver = model.solver
     checkpoint = init.checkpoint if isinstance(init, Fit) and solver.keeps_checkpoint else None
     init = _starting_params(init)

@@ -102,9 +102,6 @@ def _begin(lanes: Lanes, keys: PRNGKeyArray) -> tuple[Carry, Constants]:
     carry, constants = loop.begin(lanes.problem, keys if lanes.layout is None else keys[0])
     if lanes.layout is not None:
         carry = lanes.map(lambda problem, key: loop.begin(problem, key)[0], keys)
-    # This body runs only for a new kind of fit, which will need the other two programs as well.
-    _run_until.prepare(lanes, constants, carry, np.array(0))
-    _finish.prepare(lanes, constants, carry)
     return carry, constants
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.protocol import Model
+from jaxneuro.numerics.programs import make_room
 from jaxneuro.numerics.tracing import in_any_lane, select
 from jaxneuro.solvers.em import EM
 from jaxneuro.solvers.protocol import Solver, State
@@ -59,6 +60,7 @@ def fixed_point_state(state: State) -> State:
 
 
 def begin(problem: Problem, key: PRNGKeyArray) -> tuple[Carry, Constants]:
+    make_room()
     model, data = problem.model, problem.data
     state = model.init(data, key=key) if problem.init is None else model.resume(problem.init, data)
     kept = fixed_point_state(state)

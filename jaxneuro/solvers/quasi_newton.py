@@ -12,7 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.tracing import select
@@ -74,10 +74,6 @@ class Objective(eqx.Module):
     def scoring_step(self, params: Any, posterior: Any) -> tuple[State, Float[Array, ""]]:
         """A differentiable map whose fixed point is the optimum, and the value before it."""
 
-    def is_plausible(self, start: Any, end: Any, gain: Array) -> Bool[Array, ""]:
-        """False for a step that can be ruled out with no pass over the data."""
-        return jnp.array(True)
-
 
 class _Progress(NamedTuple):
     """The search, the point that it will try next, and its last few values, newest first."""
@@ -129,19 +125,14 @@ class QuasiNewton(Solver):
         recent = jnp.append(search.value, memory.recent[:-1])
         remaining = jnp.clip(recent[0] - recent[-1], 10 * search.remaining, 1e4 * search.remaining)
 
-        def along(length: Array) -> Any:
-            return objective.moved(search.point, unravel(length * search.direction))
-
-        def is_plausible(length: Array) -> Array:
-            return objective.is_plausible(search.point, along(length), length * search.remaining)
-
         # A fit ends only on a second look at its best point, if the first left the posterior short.
-        length = backtrack(is_plausible, jnp.where(remaining <= tolerance, 0, search.length))
-        point, exact = along(length), second_look | (at.shortfall <= least)
+        search = search._replace(length=jnp.where(remaining <= tolerance, 0, search.length))
+        point = objective.moved(search.point, unravel(search.step))
+        exact = second_look | (at.shortfall <= least)
         following = State(objective.params(point), select(moved, at.posterior, state.posterior))
         remaining = jnp.where(moved & exact, remaining, jnp.inf)
         info = Info(search.value + objective.constant, remaining=remaining, keep=moved)
-        return following, _Progress(search._replace(length=length), point, recent), info
+        return following, _Progress(search, point, recent), info
 
     def fixed_point(self, model: Any, state: State, data: Trials) -> tuple[State, Info]:
         fresh = model.resume(state.params, data)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Complex, Float
 
 from jaxneuro.latents.linear_dynamics.prior import DynamicsChange
 from jaxneuro.latents.linear_dynamics.smoother import Chain, Moments
-from jaxneuro.latents.linear_dynamics.stationary import Square, stationary_covariance
+from jaxneuro.latents.linear_dynamics.stationary import Square
 from jaxneuro.numerics import stacks
 from jaxneuro.numerics.linear import inverse_factor, restricted, symmetric
 
@@ -86,6 +86,7 @@ def expected_rise(
 
 def dynamics_scoring(
     dynamics: Square,
+    stationary: Square,
     moments: Moments,
     precision: Square,
     gradient: DynamicsChange,
@@ -111,7 +112,6 @@ def dynamics_scoring(
     values, vectors = jnp.linalg.eigh(
         stacks.summed_outer(earlier, earlier) - (weights * power).real.sum(0)
     )
-    stationary = stationary_covariance(dynamics, identity)[0]
     damping = 1 + pseudo_counts + 0.3 * jnp.linalg.norm(gradient.dynamics_noise)
     of_dynamics = integral(resolved, power, "wki,wjl") + integral(crossed, crossed, "wjk,wli")
     of_dynamics = of_dynamics.reshape(size**2, -1) + jnp.kron(damping * identity, stationary)

@@ -22,6 +22,7 @@ from jaxneuro.data.checks import check_at_least
 from jaxneuro.data.trials import Trials
 from jaxneuro.latents.gaussian_process.inference import marginal_covariances, posterior_moments
 from jaxneuro.latents.readout import centered_inputs
+from jaxneuro.latents.sites import Pass, converged, e_step
 from jaxneuro.likelihoods import Family, Gaussian
 from jaxneuro.models.checks import Axes, check_broadcasts
 from jaxneuro.models.continuous.elbo import deviations, starting_readout
@@ -33,7 +34,7 @@ from jaxneuro.models.gpfa.observations import GaussianData, observations_of, tra
 from jaxneuro.models.gpfa.params import GPFAParams, GPFAPosterior
 from jaxneuro.models.gpfa.poisson_readout import expected_values, with_readout
 from jaxneuro.models.gpfa.start import starting_factors
-from jaxneuro.models.gpfa.variational import GPFAObjective
+from jaxneuro.models.gpfa.variational import GPFAObjective, pooled_if_large
 from jaxneuro.models.protocol import checked
 from jaxneuro.numerics import stacks
 from jaxneuro.numerics.linear import column_signs
@@ -74,7 +75,7 @@ class GPFA(ContinuousModel):
     def solver(self) -> Solver:
         if self._is_gaussian:
             return QuasiNewton(history=8, window=0, max_steps=1000, tol=1e-7)
-        return QuasiNewton(max_steps=1000, tol=1e-5)
+        return QuasiNewton(max_steps=1000, tol=1e-6)
 
     def check(self, data: Trials, params: Any = None) -> None:
         super().check(data, params)
@@ -209,6 +210,15 @@ class GPFA(ContinuousModel):
         if self._is_gaussian:
             return transformed(data), observations_of(data).weights
         return super()._observed(data)
+
+    def _inferred(self, params: GPFAParams, data: Trials) -> Pass:
+        """Each bin has its own covariance. Cheap passes with a pooled one come near first."""
+        smoother, emissions = self._blocks(params, data)
+        sites, rough = emissions.starting_sites(), pooled_if_large(smoother)
+        if rough.pooled:
+            tolerance = 1e-5 * data.num_observed
+            sites = e_step(*jax.lax.stop_gradient((rough, emissions, sites, tolerance))).following
+        return converged(smoother, emissions, sites)[0]
 
     def _objective(self, data: Trials, params: Any = None) -> MarginalLikelihood | GPFAObjective:
         input_mean = self._input_mean(data)

@@ -14,7 +14,13 @@ from jaxneuro.models.continuous.elbo import ELBO, Change, Expansion
 from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.numerics import stacks
 
-_MOST_EXACT = 2**19  # Of bins × latents³. Past it, a fit shares one covariance among the bins.
+_MOST_EXACT = 2**19  # Of bins × latents³.
+
+
+def pooled_if_large(smoother: GPSmoother) -> GPSmoother:
+    """A covariance for each bin costs a hundred times more than one for all."""
+    cost = smoother.in_trial.size * len(smoother.timescales) ** 3
+    return replace(smoother, pooled=cost > _MOST_EXACT)
 
 
 class GPFAObjective(ELBO):
@@ -22,8 +28,7 @@ class GPFAObjective(ELBO):
 
     def blocks(self, point: GPFAParams) -> tuple[GPSmoother, Emissions]:
         smoother, emissions = super().blocks(point)
-        large = self.in_trial.size * len(point.timescales) ** 3 > _MOST_EXACT
-        return replace(smoother, pooled=large), emissions
+        return pooled_if_large(smoother), emissions
 
     def free_in_prior(self, point: GPFAParams) -> Float[Array, " latent"]:
         return jnp.full(point.timescales.shape, float("timescales" not in self.frozen))

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxneuro.latents.linear_dynamics.information import complete_data_step, expected_rise
 from jaxneuro.models.continuous.elbo import Change, Expansion
-from jaxneuro.models.plds.objective import PLDSObjective, with_ones
+from jaxneuro.models.plds.objective import PLDSObjective, whitened_covariance, with_ones
 from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.numerics import stacks
 from jaxneuro.solvers.line_search import backtrack, rounding, scaled
@@ -25,7 +25,9 @@ def m_step(objective: PLDSObjective, at: Expansion) -> tuple[PLDSParams, Float[A
     )
     by_neuron = stacks.summed_outer(stacks.packed_outer(with_ones(moments.mean)), at.precision)
     by_neuron = stacks.unpacked(by_neuron).at[:size, :size].add(at.weighted_covariance.T)
-    change = objective.readout_scoring(at, by_neuron)(at.gradient._replace(prior=of_prior))
+    change = objective.readout_scoring(at, by_neuron, whitened_covariance(at))(
+        at.gradient._replace(prior=of_prior)
+    )
     change = objective.effect_scoring(at, latents_seen=True)(change)
     gain = ravel_pytree(change)[0] @ ravel_pytree(at.gradient)[0] / 2
     length = _longest_rise(*jax.lax.stop_gradient((objective, at, change, products, gain)))

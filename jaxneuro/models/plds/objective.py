@@ -6,18 +6,17 @@ fixes their scale, so that shrinking the loadings cannot be undone by growing th
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import block_diag
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxneuro.latents.linear_dynamics.information import DynamicsData, dynamics_scoring
 from jaxneuro.latents.linear_dynamics.prior import DynamicsChange, Whitened, expected_gradient
 from jaxneuro.latents.linear_dynamics.smoother import Moments
-from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
+from jaxneuro.latents.linear_dynamics.stationary import Square, stationary_covariance
 from jaxneuro.models.continuous.elbo import ELBO, Change, Expansion
 from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.numerics import stacks
@@ -74,15 +73,14 @@ class PLDSObjective(ELBO):
         changes = jnp.stack([change.prior.dynamics_noise, change.prior.initial_covariance])
         return 1 / jnp.maximum(((changes @ changes) ** 2).sum((1, 2)).max() ** 0.25, 1)
 
-    def is_plausible(self, start: Any, end: Any, gain: Array) -> Bool[Array, ""]:
-        return self.log_prior(end) > self.log_prior(start) - 4 * gain - 2 * (1 + self.pseudo_counts)
-
     def fisher_scoring(self, at: Expansion) -> Callable[[Change], Change]:
         loadings, totals = at.emissions.loadings, at.precision.sum((1, 2))
         precision = loadings.T @ (loadings * totals[:, None]) / self.in_trial.sum()
         gradient, free = at.gradient.prior, self.free_in_prior(at.params)
+        stationary = whitened_covariance(at)
         on_prior = dynamics_scoring(
             at.smoother.chain.dynamics,
+            stationary,
             at.result.moments,
             precision,
             gradient,
@@ -90,7 +88,7 @@ class PLDSObjective(ELBO):
             self.dynamics_data,
         )
         on_readout, on_effects = (
-            self.readout_scoring(at, _pooled_products(at)),
+            self.readout_scoring(at, _pooled_products(at), stationary),
             self.effect_scoring(at),
         )
         shared = jnp.zeros_like(precision)
@@ -107,11 +105,10 @@ class PLDSObjective(ELBO):
         return apply
 
     def readout_scoring(
-        self, at: Expansion, products: Float[Array, "latent+1 latent+1 neuron"]
+        self, at: Expansion, products: Float[Array, "latent+1 latent+1 neuron"], stationary: Square
     ) -> Callable[[Change], Change]:
         """A Newton step for each neuron's loadings and offset, given its Σ λ [x, 1] [x, 1]ᵀ."""
-        size, free = len(at.smoother.root), self.free(at.params)
-        stationary = stationary_covariance(at.smoother.chain.dynamics, jnp.eye(size))[0]
+        free = self.free(at.params)
         curvature = products + block_diag(self.loading_precision * stationary, 0.0)[..., None]
         curvature = curvature.at[-1, -1].add(self.offset_caution(at))
         curvature = restricted(curvature, jnp.vstack([free.loadings.T, free.offset]))
@@ -124,6 +121,12 @@ class PLDSObjective(ELBO):
             return gradient._replace(loadings=step[:, :-1], offset=step[:, -1])
 
         return apply
+
+
+def whitened_covariance(at: Expansion) -> Square:
+    """The stationary one, in the smoother's basis."""
+    dynamics = at.smoother.chain.dynamics
+    return stationary_covariance(dynamics, jnp.eye(len(dynamics)))[0]
 
 
 def with_ones(mean: Float[Array, "latent time trial"]) -> Float[Array, "latent+1 time trial"]:
