@@ -496,7 +496,7 @@ CASES += [
     variant(
         "hmm",
         "effects",
-        build=lambda value: jn.PoissonHMM(3, concentration=value, **WITH_EFFECTS),
+        build=lambda value: jn.PoissonHMM(3, concentration=value, rate=1e-4, **WITH_EFFECTS),
         truth=lambda: replace(named("hmm").truth(), **EFFECTS),
         assert_recovered=with_effects_recovered(named("hmm").assert_recovered),
     ),

@@ -179,11 +179,14 @@ def test_empty_trials_and_idle_masks_change_nothing(case):
     assert_same_fit(*(jn.fit(case.briefly.model, data) for data in (recording.trials(), plain)))
 
 
+def free_of_units(model):
+    """A GLM's prior of one's own is in one's own units."""
+    return replace(model, prior=jn.WeakRidge()) if isinstance(model, jn.GLM) else model
+
+
 def assert_same_predictions(case, recording, changed):
     """Also on other trials, whose inputs have other means."""
-    model = case.model if case.brief is None else replace(case.model, num_steps=20)
-    if isinstance(model, jn.GLM):  # A prior of one's own is in one's own units.
-        model = replace(model, prior=jn.WeakRidge())
+    model = free_of_units(case.model) if case.brief is None else replace(case.model, num_steps=20)
     other = recording._replace(inputs=0.9 * recording.inputs[::-1] + 0.2)
     expected, found = (
         np.asarray(model.predict(jn.fit(model, build(recording)).params, build(other)))
@@ -221,12 +224,12 @@ def test_a_clock_in_other_units_changes_no_prediction(case):
 
 @pytest.mark.parametrize(("scale", "shift"), [(1e-9, 0), (np.logspace(-12, 9, 6), 0), (5, 275)])
 def test_the_units_and_origins_of_real_values_change_no_prediction(case, scale, shift):
-    recording = awkward(case)
+    recording, model = awkward(case), free_of_units(case.model)
 
     def predicted(scale, shift):
         values = np.sqrt(recording.counts) * scale + shift
         data = recording._replace(counts=values).trials(real_valued=True)
-        expected = case.model.predict(jn.fit(case.model, data).params, data)
+        expected = model.predict(jn.fit(model, data).params, data)
         return (np.asarray(expected, float) - shift) / scale
 
     if case.model.accepts_real_values:

@@ -59,7 +59,7 @@ def cross_validate(
 
     The score is the bits per spike of all the neurons. An encoding model predicts them from its
     inputs and from earlier spikes, their own included. A latent model predicts each quarter of
-    them from the rest.
+    them from the rest. For real values, the score is the neurons' mean R².
 
     Args:
         model: Any model.
@@ -81,7 +81,8 @@ def cross_validate(
     if score is None:
         for fold, (_, test) in enumerate(pairs):
             scored = test if held_out is None else hold_out(test, held_out)[1]
-            check_scorable(scored, name=f"The scored neurons of fold {fold}")
+            if held_out is not None or not data.real_valued:
+                check_scorable(scored, name=f"The scored neurons of fold {fold}")
         score = predictive_score if held_out is None else partial(co_smoothing, held_out=held_out)
     key = as_key(key)
 

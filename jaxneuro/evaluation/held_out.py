@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxneuro.data.blocks import keep_entries
 from jaxneuro.data.checks import positions_of
 from jaxneuro.data.trials import Trials
-from jaxneuro.evaluation.scores import bits_per_spike, check_scorable
+from jaxneuro.evaluation.scores import bits_per_spike, check_scorable, mean_r_squared
 from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import is_traced
@@ -46,10 +46,12 @@ def predictive_score(model: Model, params: Any, data: Trials) -> Float[Array, ""
     """Bits per spike of all the neurons, none of which is predicted from the count being scored.
 
     An encoding model looks only at inputs and earlier bins. From any other, each quarter of the
-    neurons is hidden in turn or, of a lone neuron, each quarter of the bins.
+    neurons is hidden in turn or, of a lone neuron, each quarter of the bins. Real values get
+    the neurons' mean R² instead.
     """
+    score = mean_r_squared if data.real_valued else bits_per_spike
     if model.is_encoding:
-        return held_out_score(model, params, data, data)
+        return score(_predict(model, params, data, None), data)
     lone = data.num_neurons == 1
     places = np.arange(data.num_bins)[None, :, None] if lone else np.arange(data.num_neurons)
     expected = jnp.zeros_like(data.counts)
@@ -58,7 +60,7 @@ def predictive_score(model: Model, params: Any, data: Trials) -> Float[Array, ""
         visible = keep_entries(data, ~hidden) if lone else data.hide_units(hidden)
         predicted = _predict(model, params, visible, None)
         expected = jnp.where(np.array(hidden, ndmin=3), predicted, expected)
-    return bits_per_spike(expected, data)
+    return score(expected, data)
 
 
 def hold_out(data: Trials, held_out: Any = None) -> tuple[Trials, Trials]:

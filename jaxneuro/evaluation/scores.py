@@ -16,6 +16,8 @@ from jaxneuro.data.arrays import trials
 from jaxneuro.data.checks import refuse_entries
 from jaxneuro.data.padding import as_array, is_list_of_trials, stack_like
 from jaxneuro.data.trials import Trials
+from jaxneuro.likelihoods.gaussian import Units
+from jaxneuro.numerics.moments import weighted_mean
 from jaxneuro.numerics.programs import compiled
 from jaxneuro.numerics.tracing import as_float, is_traced, to_host
 
@@ -39,12 +41,20 @@ def bits_per_spike(
     return _bits_per_spike(checked_predictions(expected_counts, data), data, per_neuron)
 
 
+@compiled
+def mean_r_squared(expected: Float[Array, "trial time neuron"], data: Trials) -> Float[Array, ""]:
+    """Of real values. Each neuron that varies counts once, whatever its units."""
+    units, exposure = Units.of(data.counts, data.exposure), data.exposure
+    errors = jnp.where(exposure > 0, data.counts - expected, 0) / units.scale[None, None]
+    return (1 - weighted_mean(errors**2, exposure)).mean(where=units.varies)
+
+
 def check_scorable(data: Trials, *, needs_spikes: bool = True, name: str = "The data") -> None:
     """Raise if bits per spike would mean nothing on these data."""
     if data.real_valued:
         raise ValueError(
             f"{name} are real-valued, but bits per spike scores spike counts. "
-            "Build them without real_valued=True, or use a score such as R²."
+            "Build them without real_valued=True, or use jn.cross_validate, which gives R²."
         )
     if needs_spikes and not is_traced(data.counts) and not to_host(data.counts).any():
         raise ValueError(

@@ -54,10 +54,6 @@ def centered_inputs(data: Trials, mean: Float[Array, " feature"] | None) -> Inpu
     return jnp.where(data.in_trial[..., None], data.inputs - mean[None, None], 0)
 
 
-def optional_array() -> Any:
-    return eqx.field(converter=as_float_or_none, default=None, kw_only=True)
-
-
 class KnownEffects(eqx.Module):
     """What a neuron owes to covariates and to the time in the trial, and so not to any latent.
 
@@ -67,9 +63,15 @@ class KnownEffects(eqx.Module):
         input_mean: The inputs at which they have no effect. A fit takes the training mean.
     """
 
-    covariate_weights: Float[Array, "neuron feature"] | None = optional_array()
-    time_locked_mean: Float[Array, "time neuron"] | None = optional_array()
-    input_mean: Float[Array, " feature"] | None = optional_array()
+    covariate_weights: Float[Array, "neuron feature"] | None = eqx.field(
+        converter=as_float_or_none, default=None, kw_only=True
+    )
+    time_locked_mean: Float[Array, "time neuron"] | None = eqx.field(
+        converter=as_float_or_none, default=None, kw_only=True
+    )
+    input_mean: Float[Array, " feature"] | None = eqx.field(
+        converter=as_float_or_none, default=None, kw_only=True
+    )
 
     @property
     def has_known_effects(self) -> bool:
@@ -113,9 +115,9 @@ def time_basis(num_bins: int, timescale: float) -> Float[np.ndarray, "time cosin
     num_cosines = min(math.ceil(3.5 * num_bins / (math.pi * timescale)), num_bins - 1)
     if num_cosines > _MOST_COSINES:
         raise ValueError(
-            f"A time-locked mean over {num_bins:,} bins would need {num_cosines:,} functions, above "
-            f"the limit of {_MOST_COSINES}. Cut shorter trials, or give time_locked a longer "
-            "timescale in seconds."
+            f"A time-locked mean over {num_bins:,} bins would need {num_cosines:,} functions, "
+            f"above the limit of {_MOST_COSINES}. Cut shorter trials, or give time_locked a "
+            "longer timescale in seconds."
         )
     frequencies = math.pi * np.arange(1, num_cosines + 1) / num_bins
     power = math.sqrt(2 * math.pi) * timescale * np.exp(-((frequencies * timescale) ** 2) / 2)

@@ -72,7 +72,7 @@ def check_fewer_latents(num_latents: int, data: Trials) -> None:
         )
 
 
-def check_fitted_size(name: str, size: int, fitted: int) -> None:
+def check_fitted_size(name: str, size: Any, fitted: Any) -> None:
     if size != fitted:
         raise ValueError(
             f"{name} is {size}, but the parameters were fitted with {fitted}. "

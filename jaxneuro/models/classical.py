@@ -164,7 +164,7 @@ class LatentModel(ClassicalModel):
         inputs = centered_inputs(data, input_mean)
         return Regressors.of(data, inputs, self.covariates, timescale, self.frozen)
 
-    def _held(self) -> dict[str, Array]:
+    def _held(self) -> dict[str, Any]:
         """The frozen values that go into parameters as they are."""
         return {name: values for name, values in self.frozen.items() if name != "input_mean"}
 

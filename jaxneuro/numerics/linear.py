@@ -24,7 +24,7 @@ def symmetric(matrices: Float[Array, "*batch size size"]) -> Float[Array, "*batc
 def restricted(
     curvature: Float[Array, "size size *stack"], free: Float[Array, "size *stack"]
 ) -> Array:
-    """Uncouple the coordinates that may not change. Their gradient is zero, so their step will be."""
+    """Uncouple the coordinates that may not change. With no gradient, they take no step."""
     identity = jnp.eye(len(free)).reshape(len(free), len(free), *[1] * (free.ndim - 1))
     return jnp.where(free[:, None] * free[None] == 1, curvature, identity)
 

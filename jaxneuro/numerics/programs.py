@@ -47,9 +47,9 @@ def _with_auto_axes[Result](call: functools.partial[Result]) -> Result:
 def make_room() -> None:
     """Drop JAX's compiled programs if they are about to use up Linux's memory mappings.
 
-    Each CPU kernel takes a mapping, Linux allows about 65,000, and JAX keeps every program. A script
-    that fits a hundred shapes would end in a segmentation fault. Counting is slow, so call this
-    while a fit is being traced, which is only when it is of a new kind.
+    Each CPU kernel takes a mapping, Linux allows about 65,000, and JAX keeps every program. A
+    script that fits a hundred shapes would end in a segmentation fault. Counting is slow, so call
+    this while a fit is being traced, which is only when it is of a new kind.
     """
     if _LIMIT.exists() and _MAPS.read_bytes().count(b"\n") > _MOST_USED * int(_LIMIT.read_text()):
         jax.clear_caches()

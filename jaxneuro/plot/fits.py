@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from jaxneuro.features.curves import Curve
-from jaxneuro.fitting.restarts import merits
+from jaxneuro.fitting.restarts import ranking_objectives
 from jaxneuro.plot import style
 from jaxneuro.plot.style import BLUE, INK, LITERAL, ORANGE, RULE
 from jaxneuro.solvers.result import Fit
@@ -61,7 +61,7 @@ def eigenvalues(params: Any, *, ax: Axes | None = None) -> Axes:
 def traces(fits: Fit, *, ax: Axes | None = None) -> Axes:
     """How far each restart is below the best final objective. Crosses end unconverged ones."""
     ax, paths = style.axes_or_new(ax), np.atleast_2d(np.asarray(fits.trace, float))
-    winner = int(merits(fits).argmax())
+    winner = int(ranking_objectives(fits).argmax())
     steps, converged = np.atleast_1d(fits.num_steps), np.atleast_1d(fits.converged)
     for lane, path in enumerate(paths):
         look: Any = {"c": ORANGE, "zorder": 3} if lane == winner else {"c": BLUE, "alpha": 0.5}

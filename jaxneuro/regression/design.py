@@ -60,7 +60,7 @@ class Chunk(NamedTuple):
         return self.own + self.suppression.derivatives(self._own_weights(coefficients))
 
     def features(self, coefficients: Float[Array, " coefficient"]) -> Float[Array, "bin feature"]:
-        """The slopes of the linear predictor in all the weights, for a chunk that holds one neuron."""
+        """The predictor's derivatives in all the weights, for a chunk that holds one neuron."""
         own = self.own_derivatives(coefficients[None])
         return self.shared if own is None else jnp.hstack([self.shared, own[..., 0]])
 

@@ -1,6 +1,6 @@
 """Which way one neuron should step.
 
-Steps and gradients here are centred: the bias stands for the linear predictor at the features' mean.
+Steps and gradients here are centred: the bias stands for the predictor at the features' mean.
 """
 
 from collections.abc import Callable

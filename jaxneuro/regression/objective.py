@@ -81,7 +81,7 @@ class Regression(eqx.Module):
         return jnp.column_stack(columns + [first] * self.has_dispersion)
 
     def constants(self) -> Float[Array, " neuron"]:
-        """What the values of `evaluate` leave out of each log posterior, in the data's own units."""
+        """What the values of `evaluate` leave out of each log posterior."""
         reference = jax.lax.stop_gradient(self.mean_counts)[None]
 
         def of_chunk(chunk: Chunk) -> Array:

@@ -19,7 +19,7 @@ _MOST_STEPS = 100
 
 
 class PoissonRegression(NamedTuple):
-    """counts ~ Poisson(baseline × exp(features @ point)), with point ~ Normal(centers, 1 / precisions)."""
+    """counts ~ Poisson(baseline × exp(features @ point)), under a ridge about `centers`."""
 
     features: Float[Array, "bin coefficient"]
     counts: Float[Array, "bin neuron"]
@@ -37,7 +37,7 @@ class PoissonRegression(NamedTuple):
         return jnp.where(self.counts.any(0)[:, None], of_counts, 0) + of_prior
 
     def safe_step(self, point: Coefficients) -> tuple[Coefficients, Array, Array]:
-        """A step that is sure to gain, about what it gains, and its largest change in a log rate."""
+        """A step that is sure to gain, about how much, and its largest change in a log rate."""
         gradient = self.gradient(point)
         step = self.newton_step(point, gradient)
         changes = jnp.where(self.baseline > 0, self.features @ step.T, 0)

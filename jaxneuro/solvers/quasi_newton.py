@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.tracing import select
 from jaxneuro.solvers import lbfgs
-from jaxneuro.solvers.line_search import backtrack, resolution, rounding, scaled
+from jaxneuro.solvers.line_search import backtrack, has_risen, resolution, scaled
 from jaxneuro.solvers.protocol import Info, Solver, State
 
 _POSTERIOR_SHARE = 0.2  # Of the gain ahead, the posterior may fall this far short.
@@ -140,18 +140,18 @@ class QuasiNewton(Solver):
         return following, Info(value + fresh.cache.constant)
 
 
-def uphill(
-    objective: Objective, point: Any, change: PyTree, value: Array, value_at: Callable[[Any], Array]
-) -> Any:
-    """The point after a change, shortened until it loses none of `value`. Differentiable.
-
-    `value_at` must close over no value that is being differentiated.
-    """
+def uphill(objective: Objective, point: Any, at: Evaluation, change: PyTree) -> Any:
+    """The point after a change, shortened until it gains. Differentiable, but for that length."""
     change = scaled(change, jnp.minimum(objective.longest_length(change), 1))
-    fixed, start, direction, before = jax.lax.stop_gradient((objective, point, change, value))
-    least = before - 4 * rounding(before, fixed.num_terms)
+    fixed, start, direction, value, gradient, posterior = jax.lax.stop_gradient(
+        (objective, point, change, at.value, at.gradient, at.posterior)
+    )
 
     def gains(length: Array) -> Array:
-        return value_at(fixed.moved(start, scaled(direction, length))) >= least
+        step = scaled(direction, length)
+        tried = fixed.evaluate(fixed.moved(start, step), posterior, jnp.zeros(()))
+        before, after, flat = (ravel_pytree(each)[0] for each in (gradient, tried.gradient, step))
+        integrated = (before + after) @ flat / 2
+        return has_risen(tried.value - value, integrated, resolution(value, fixed.num_terms))
 
-    return objective.moved(point, scaled(change, backtrack(gains, jnp.ones_like(before))))
+    return objective.moved(point, scaled(change, backtrack(gains, jnp.ones_like(value))))

@@ -52,7 +52,7 @@ class StochasticGradient(Solver):
         optimizer: An optax optimiser to use instead.
         ramp, patience: Fractions of the schedule. After the ramp, training stops if validation has
             not improved for `patience`.
-        search_ranges: The hyperparameters that `jn.fit_population` varies, and between which values.
+        search_ranges: The hyperparameters that `jn.fit_population` varies, and their bounds.
     """
 
     validation_score: Callable[[State, Trials], Float[Array, ""]]
@@ -103,7 +103,8 @@ class StochasticGradient(Solver):
 
     def fixed_point(self, model: Any, state: State, data: Trials) -> tuple[State, Info]:
         raise TypeError(
-            f"{type(model).__name__} has no fixed point. To differentiate its fit, pass unroll=True."
+            f"{type(model).__name__} has no fixed point. "
+            "To differentiate its fit, pass unroll=True."
         )
 
     def restore(self, checkpoint: State, fresh: State) -> State:

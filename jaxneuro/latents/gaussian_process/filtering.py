@@ -37,7 +37,7 @@ class _Estimate(NamedTuple):
 
 
 class _Record(NamedTuple):
-    """What one bin leaves behind. `weighted_innovations` is the slope of the log normaliser in `predicted`."""
+    """What one bin leaves behind. The log normaliser's gradient in `predicted` comes second."""
 
     predicted: Float[Array, "row latent"]
     weighted_innovations: Float[Array, "row latent"]

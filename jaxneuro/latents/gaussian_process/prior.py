@@ -17,7 +17,7 @@ from jaxneuro.numerics.linear import sum_of_outer_products, symmetric
 
 
 class GPMoments(NamedTuple):
-    """A posterior, laid out as sites are. `gradient` is E[log p(latents)]'s in the log timescales."""
+    """A posterior, with trials last. `gradient` is E[log p(latents)]'s in the log timescales."""
 
     mean: Float[Array, "latent time trial"]
     covariance: Float[Array, "triangle time trial"]

@@ -93,7 +93,7 @@ def dynamics_scoring(
     free: DynamicsChange,
     data: DynamicsData,
 ) -> Callable[[DynamicsChange], DynamicsChange]:
-    """Fisher scoring, as though every bin's sites had this `precision` and trials were stationary."""
+    """Fisher scoring, as though each bin had sites of this `precision`, in a stationary trial."""
     size, identity, in_trial = len(dynamics), jnp.eye(len(dynamics)), data.in_trial
     num_trials, num_bins = in_trial[:, 0].sum(), in_trial.sum()
     num_steps, pseudo_counts = num_bins - num_trials, data.pseudo_counts

@@ -164,7 +164,7 @@ class LinearDynamics(NamedTuple):
 def expected_gradient(
     chain: Chain, moments: Moments, inputs: Float[Array, "feature time trial"]
 ) -> DynamicsChange:
-    """Of E[log p(latents)] under a posterior. Each term is the white noise w times its regressor."""
+    """Of E[log p(latents)] under a posterior. Each term is white noise times its regressor."""
     first, later = moments.noise[:, 0], moments.noise[:, 1:]
     by_input = stacks.summed_outer(later, inputs[:, 1:])
     by_input += jnp.linalg.solve(chain.initial_root[..., 0].T, first @ inputs[:, 0].T)

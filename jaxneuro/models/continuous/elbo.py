@@ -8,7 +8,7 @@ A subclass adds what concerns its own prior over the latents.
 import abc
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -223,21 +223,15 @@ class ELBO(Objective):
         ).sum() + at.log_prior
 
     def ascent_step(self, state: State) -> tuple[State, Info]:
-        """A whole E-step, and then a scoring step that is shortened until it does not lose."""
+        """A whole E-step, and then a scoring step that is shortened until it gains."""
         smoother, emissions = self.blocks(point := self.point(state.params))
         result, sites = converged(smoother, emissions, state.posterior)
         at = self.expand(point, smoother, emissions, result)
-        value, change = (
-            emissions.elbo(result).sum() + at.log_prior,
-            self.fisher_scoring(at)(at.gradient),
+        value, scoring = emissions.elbo(result).sum() + at.log_prior, self.fisher_scoring(at)
+        change = scoring(at.gradient)
+        following = self.params(
+            uphill(self, point, Evaluation(value, at.gradient, scoring, sites), change)
         )
-        fixed, start = jax.lax.stop_gradient((self, sites))
-
-        def value_at(point: Any) -> Array:
-            found = e_step(*fixed.blocks(point), start, jnp.zeros(()))
-            return found.objective.sum() + fixed.log_prior(point)
-
-        following = self.params(uphill(self, point, change, value, value_at))
         gain = ravel_pytree(change)[0] @ ravel_pytree(at.gradient)[0] / 2
         return State(following, sites, cache=self), Info(value + self.constant, gain)
 
@@ -250,7 +244,7 @@ class ELBO(Objective):
     def effect_scoring(
         self, at: Expansion, *, latents_seen: bool = False
     ) -> Callable[[Change], Change]:
-        """Steps for the known effects and the dispersion. It leaves the other fields as they are."""
+        """Steps for the known effects and the dispersion. The other fields stay as they are."""
         information = at.precision.sum((1, 2)) / self.in_trial.sum()
         density = None if latents_seen else self.spectral_density(at.params)
         on_weights = self.regressors.scoring(information, at.params.loadings, density)
@@ -259,9 +253,10 @@ class ELBO(Objective):
         exposure, means = self.observations.exposure, self.likelihood.expected_mean(*at.result[1:])
         each = jnp.where(exposure > 0, self.likelihood.dispersion_information(means, logs), 0)
         # Adding the gradient limits a step to a factor of e, where this estimate is poor.
-        curvature = each.sum((1, 2)) + abs(at.gradient.log_dispersion) + 0.1  # type: ignore[arg-type]
+        curvature = each.sum((1, 2)) + abs(cast(Array, at.gradient.log_dispersion)) + 0.1
         return lambda gradient: gradient._replace(
-            weights=on_weights(gradient.weights), log_dispersion=gradient.log_dispersion / curvature
+            weights=on_weights(gradient.weights),
+            log_dispersion=cast(Array, gradient.log_dispersion) / curvature,
         )
 
     def offset_caution(self, at: Expansion) -> Float[Array, " neuron"]:

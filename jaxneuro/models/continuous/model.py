@@ -45,6 +45,7 @@ class ContinuousModel(LatentModel, LinearReadoutModel):
 
     def __check_init__(self) -> None:
         check_size("num_latents", self.num_latents)
+        self.likelihood()
         check_at_least("loading_scale", self.loading_scale, 0, strictly=True)
 
     @abc.abstractmethod

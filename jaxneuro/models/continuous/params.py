@@ -11,17 +11,20 @@ from jaxtyping import Array, Float
 from jaxneuro.data.trials import Trials
 from jaxneuro.latents.gaussian_process.prior import GaussianProcess
 from jaxneuro.latents.linear_dynamics.prior import LinearDynamics
-from jaxneuro.latents.readout import Inputs, Readout, centered_inputs, optional_array
+from jaxneuro.latents.readout import Inputs, Readout, centered_inputs
 from jaxneuro.latents.sites import Emissions, Observations
 from jaxneuro.likelihoods import Likelihood
 from jaxneuro.likelihoods.gaussian import Units
 from jaxneuro.models.protocol import InputParams
+from jaxneuro.numerics.tracing import as_float_or_none
 
 
 class ContinuousParams(InputParams, Readout):
     """`dispersion` is the negative binomial family's, and `noise` the Gaussian one's variance."""
 
-    dispersion: Float[Array, " neuron"] | None = optional_array()
+    dispersion: Float[Array, " neuron"] | None = eqx.field(
+        converter=as_float_or_none, default=None, kw_only=True
+    )
     noise: eqx.AbstractVar[Float[Array, " neuron"] | None]
 
     @property

@@ -64,8 +64,8 @@ class WeakRidge(eqx.Module):
     much as its training range, and no further.
 
     Args:
-        deviation: The prior standard deviation of what such a departure adds to the linear predictor.
-            For real values it is in standard deviations of the neuron.
+        deviation: The prior standard deviation of what such a departure adds to the linear
+            predictor. For real values it is in standard deviations of the neuron.
     """
 
     deviation: Float[Array, ""] = eqx.field(converter=as_float, default=2.0)

@@ -7,7 +7,6 @@ part can lose.
 
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -26,12 +25,10 @@ def em_step(
     point = objective.point_of(updated)
     at = objective.evaluate(point, None, 0)
     rest = {"log_timescales": at.gradient.log_timescales, "weights": at.gradient.weights}
-    zeros, fixed = objective.no_change(point), jax.lax.stop_gradient(objective)
+    zeros = objective.no_change(point)
     step = at.precondition(zeros._replace(**rest))
     change = zeros._replace(log_timescales=step.log_timescales, weights=step.weights)
-    point = uphill(
-        objective, point, change, at.value, lambda each: fixed.value(fixed.standard(each))
-    )
+    point = uphill(objective, point, at, change)
     # The noise goes round the point, where it would have no derivative at its floor.
     return replace(objective.standard(point), noise=updated.noise).in_own_units(
         objective.units

@@ -87,7 +87,7 @@ class GPFA(ContinuousModel):
         observations, units = observations_of(data).standardized()
         loaded = objective.loaded & units.varies
         loadings, noise, timescales = starting_factors(observations, loaded, self.num_latents, key)
-        if self._is_gaussian:
+        if isinstance(objective, MarginalLikelihood):
             start = GPFAParams(
                 loadings, observations.mean, noise, timescales * width, bin_width=width
             )
@@ -158,7 +158,7 @@ class GPFA(ContinuousModel):
     def predict(
         self, params: GPFAParams, data: Trials, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "trial time neuron"]:
-        """Expected counts, or expected real values. A Gaussian fit has a Poisson readout for them."""
+        """Expected values. A Gaussian fit to counts has a Poisson readout for them."""
         if not self._is_gaussian:
             return super().predict(params, data)
         evidence = _unexplained(params, data).evidence(params)

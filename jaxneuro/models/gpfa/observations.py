@@ -82,6 +82,7 @@ class GaussianData(NamedTuple):
 
     def evidence(self, params: GPFAParams, visible: Array | float = 1.0) -> Evidence:
         """`visible` is 0 for further neurons to ignore."""
+        assert params.noise is not None
         scaled = params.loadings * (visible / params.noise)[:, None]
         expected = self.sum_over_neurons(scaled * (params.offset - self.mean)[:, None])
         if self.seen.ndim == 1:
@@ -98,6 +99,7 @@ class GaussianData(NamedTuple):
 
     def noise_log_likelihood(self, params: GPFAParams) -> Float[Array, ""]:
         """The log-likelihood if the latents were zero."""
+        assert params.noise is not None
         squares = (self.variance + (params.offset - self.mean) ** 2) / params.noise
         terms = self.num_entries * jnp.log(2 * math.pi * params.noise) + self.num_seen * squares
         return (self.log_weight - terms.sum()) / 2

@@ -81,6 +81,7 @@ def expected_values(
         if params.readout_effects is not None:
             predictor += params.readout_effects.known_effects(inputs)
         return Poisson(bin_width=params.bin_width).mean(predictor)
+    assert params.noise is not None
     roots = params.predictor(means, inputs)
     return roots if real_valued else roots**2 + 2 * half_variance + params.noise[None, None]
 

@@ -179,8 +179,7 @@ class StateModel(LatentModel):
         effects = KnownEffects(input_mean=self._input_mean(data))
         regressors, exposed = self._regressors(data, effects.input_mean), data
         if len(regressors):
-            arrays = regressors.features, data.counts, data.exposure
-            rows = (jax.lax.collapse(array, 0, 2) for array in arrays)
+            rows = _by_bin(regressors.features), _by_bin(data.counts), _by_bin(data.exposure)
             effects = regressors.with_weights(effects, ridge_poisson_regression(*rows, 1, 1)[0])
             log_gains = effects.known_effects(centered_inputs(data, effects.input_mean))
             exposed = with_gains(data, Poisson().mean(log_gains))
@@ -191,7 +190,7 @@ class StateModel(LatentModel):
     def resume(self, params: Any, data: Trials) -> State:
         data = as_seen_by(params, data)
         regressors = self._regressors(data, mean := self._input_mean(data))
-        if self.covariates:
+        if mean is not None:
             moved = mean - (0 if params.input_mean is None else params.input_mean)
             rates = params.rates * jnp.exp(params.covariate_weights @ moved)[None]
             params = replace(params, rates=rates, input_mean=mean)
@@ -298,13 +297,17 @@ def evidence(params: StateParams, data: Trials) -> tuple[ByState, Baseline]:
     return log_likelihood_ratios(params.rates, data, baseline), baseline
 
 
+def _by_bin(values: Float[Array, "trial time column"]) -> Float[Array, "bin column"]:
+    return jax.lax.collapse(values, 0, 2)
+
+
 def _with_better_effects(
     params: Any, regressors: Regressors, counts: Array, means: Array
 ) -> tuple[Any, Float[Array, ""]]:
     """A Newton step from the expected counts `means`, and about what it gains."""
     weights = regressors.weights(params, params.num_neurons)
     features = regressors.features * regressors.free[None, None]
-    rows = (jax.lax.collapse(array, 0, 2) for array in (features, counts, means))
+    rows = _by_bin(features), _by_bin(counts), _by_bin(means)
     problem = PoissonRegression(*rows, jnp.ones(len(regressors)), -weights * regressors.free[None])
     step, gain, _ = problem.safe_step(jnp.zeros_like(weights))
     return regressors.with_weights(params, weights + step), gain

@@ -1,0 +1,192 @@
+"""Covariates, time-locked means, frozen parameters and orthonormal axes, across the models."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from cases import (
+    EFFECTS,
+    INPUTS,
+    SHAPE,
+    WITH_EFFECTS,
+    Recording,
+    assert_close,
+    gpfa_truth,
+    named,
+    sample,
+)
+
+import jaxneuro as jn
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mixture-em", "gpfa", "gpfa-poisson"])
+def test_known_effects_are_recovered_and_improve_predictions(name):
+    """Those of the HMM, the PLDS and LFADS are in the contract suite."""
+    plain, drawn = named(name).model, named("gpfa-poisson" if name == "gpfa" else name)
+    like, truth = Recording(np.zeros(SHAPE)).trials(), replace(drawn.truth(), **EFFECTS)
+    train, test = (
+        replace(drawn.model, **WITH_EFFECTS).sample(truth, key=jax.random.key(seed), like=like)[1]
+        for seed in (0, 1)
+    )
+    model = replace(jn.GPFA(2) if name == "gpfa" else plain, **WITH_EFFECTS)
+    params = jn.fit(model, train).params
+    found = params.readout_effects if name == "gpfa" else params
+    assert_close(found.covariate_weights, truth.covariate_weights, atol=0.07)
+    assert np.corrcoef(found.time_locked_mean.ravel(), truth.time_locked_mean.ravel())[0, 1] > 0.8
+    without = jn.co_smoothing(plain, jn.fit(plain, train).params, test, [0, 3])
+    assert jn.co_smoothing(model, params, test, [0, 3]) > without + 0.02
+
+
+@pytest.mark.slow
+def test_gaussian_gpfa_with_known_effects_is_gpfa_of_what_they_leave():
+    model, truth = (
+        jn.GPFA(2, **WITH_EFFECTS),
+        replace(gpfa_truth(), readout_weights=None, readout_bias=None),
+    )
+    _, data = model.sample(
+        replace(truth, **EFFECTS), key=jax.random.key(0), like=Recording(np.zeros(SHAPE)).trials()
+    )
+    left = data.with_counts(
+        data.counts - INPUTS @ EFFECTS["covariate_weights"].T - EFFECTS["time_locked_mean"][None]
+    )
+    for method in ("log_likelihood", "infer", "leave_neuron_out_errors"):
+        found = getattr(model, method)(replace(truth, **EFFECTS), data)
+        assert_close(found, getattr(jn.GPFA(2), method)(truth, left), rtol=1e-4, atol=1e-4)
+    state, objectives = model.init(data, key=jax.random.key(0)), []
+    for _ in range(40):
+        state, info = model.step(state, data)
+        objectives.append(float(info.objective))
+    assert np.diff(objectives).min() > -0.01
+    assert objectives[-1] == pytest.approx(float(jn.fit(model, data).objective), abs=1)
+
+
+@pytest.mark.slow
+def test_a_forecast_carries_on_the_known_effects():
+    case, ahead = named("plds-negative_binomial"), 4
+    recording = sample(case)
+    past = recording._replace(lengths=np.full(SHAPE[0], 20))
+    forecast = case.model.forecast(case.truth(), past.trials(), ahead, inputs=INPUTS[:, 20:24])
+    hidden = recording._replace(observed=past.in_trial & past.observed).trials()
+    assert_close(forecast.expected_counts, case.model.predict(case.truth(), hidden)[:, 20:24], 1e-3)
+    filtered = case.model.filter(case.truth(), hidden)
+    assert_close(filtered.expected_counts[:, 20:24], forecast.expected_counts, rtol=0.1)
+
+
+def test_a_time_locked_mean_needs_trials_that_line_up():
+    spikes = jn.spikes(np.sort(np.random.default_rng(0).uniform(0, 20, 300)))
+    model = jn.PoissonHMM(2, time_locked=True)
+    with pytest.raises(ValueError, match="needs several trials"):
+        jn.fit(model, spikes.bin(0.1))
+    with pytest.raises(ValueError, match="start at different times from their event"):
+        jn.fit(model, spikes.bin(0.1, table=[[1, 4], [6, 9]], align=[2.0, 8.0]))
+    with pytest.raises(ValueError, match="above the limit"):
+        jn.fit(model, jn.trials(np.ones((2, 5000, 1)), bin_width=0.02))
+    with pytest.raises(ValueError, match="has covariates, but data has no inputs"):
+        jn.fit(jn.GPFA(1, covariates=True), spikes.bin(0.1))
+    with pytest.raises(ValueError, match="covariates has 2, which is out of range for 2 inputs"):
+        jn.fit(jn.PLDS(1, covariates=[2]), Recording(np.ones(SHAPE)).trials())
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "frozen"),
+    [
+        ("gamma-poisson", "rates"),
+        ("mixture-em", "rates"),
+        slow("hmm", "transitions initial"),
+        slow("hmm-effects", "covariate_weights rates"),
+        ("glm", "weights"),
+        slow("glm", "bias"),
+        slow("glm-gaussian", "noise weights"),
+        slow("gpfa", "timescales offset"),
+        slow("gpfa", "loadings noise"),
+        slow("gpfa-negative_binomial", "dispersion timescales"),
+        slow("plds-gaussian", "noise offset"),
+    ],
+)
+def test_frozen_parameters_stay_and_the_rest_reach_their_optimum(name, frozen):
+    """Frozen at another fit's values, so that the rest must make up for them."""
+    case, names = named(name), frozen.split()
+    other, data = (sample(case, seed).trials() for seed in (1, 0))
+    first = jn.fit(case.model, other).params
+    model = case.model.freeze(first, *names)
+    fit = jn.fit(model, data, tol=0)
+    assert fit.converged
+    assert_close(*([getattr(params, name) for name in names] for params in (fit.params, first)))
+
+    # Plain steps go by another route, and find nothing more.
+    state = model.resume(fit.params, data)
+    for _ in range(4):
+        state, info = model.step(state, data)
+        assert info.objective == pytest.approx(fit.objective, abs=0.03)
+    assert_close(
+        *([getattr(each, name) for name in names] for each in (state.params, first)), rtol=1e-5
+    )
+    at_first = model.step(model.resume(first, data), data)[1].objective
+    assert at_first - 0.03 <= fit.objective < jn.fit(case.model, data).objective
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "frozen"), [("hmm", "rates"), ("glm", "bias"), ("gpfa", "timescales")]
+)
+def test_gradients_reach_frozen_values(name, frozen, float64):
+    case = named(name)
+    data, values = sample(case).trials(), np.float64(getattr(case.truth(), frozen))
+
+    @jax.jit
+    @jax.value_and_grad
+    def score(factor):
+        model = replace(case.model, frozen={frozen: factor * values})
+        return model.predict(jn.fit(model, data).params, data).std()
+
+    assert score(1.1)[1] == pytest.approx((score(1.1001)[0] - score(1.0999)[0]) / 2e-4, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: jn.GPFA(2, frozen={"dispersion": 1}), "Cannot freeze 'dispersion'.*timescales"),
+        (
+            lambda: jn.GPFA(2, frozen={"timescales": [0.1, 0]}),
+            "timescales in frozen is not positive",
+        ),
+        (lambda: jn.PoissonHMM(2, frozen={"initial": [1, 1]}), "not probabilities that sum to 1"),
+        (lambda: jn.GLM(frozen={"bias": np.full(6, np.nan)}), "bias in frozen is not finite"),
+        (lambda: jn.GLM(frozen={"weights": np.ones((3, 6))}), r"\(weight, neuron\) = \(2, 6\)"),
+        (lambda: jn.PoissonMixture(2, frozen={"rates": np.ones((2, 5))}), r"= \(2, 6\)"),
+    ],
+)
+def test_values_that_cannot_be_frozen_are_named(build, message):
+    with pytest.raises(ValueError, match=message):
+        jn.fit(build(), Recording(np.ones(SHAPE)).trials())
+
+
+@pytest.mark.parametrize("name", ["gpfa", "plds", "lfads"])
+def test_trajectories_are_the_shared_activity_along_orthonormal_axes(name):
+    case = named(name)
+    model, params = case.model, jax.device_get(case.truth())
+    data = sample(case, lengths=np.resize([50, 20], SHAPE[0])).trials()
+    if name == "lfads":
+        loadings = params.network.readout.weights.T * params.scales.spread[:, None]
+    else:
+        loadings = params.loadings
+    shared = np.asarray(model.infer(params, data).mean) @ loadings.T
+    axes = np.asarray(model.orthonormal_loadings(params, data)[0])
+    trajectories = np.asarray(model.trajectories(params, data))
+    assert_close(axes.T @ axes, np.eye(2), atol=1e-5)
+    assert_close(trajectories @ axes.T, shared, atol=1e-4)
+    used, shares = np.asarray(data.in_trial), model.variance_explained(params, data)
+    assert_close(shares, trajectories[used].var(0) / shared[used].var(0).sum(), rtol=1e-3)
+    assert shares[0] > shares[1]
+
+
+def test_axes_do_not_depend_on_the_basis_of_the_latents():
+    model, params = jn.PLDS(2), named("plds").truth()
+    skewed = params.in_basis(np.float32([[2, 1], [0.3, -1]]))
+    assert_close(model.orthonormal_loadings(skewed), model.orthonormal_loadings(params), atol=1e-4)
