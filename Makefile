@@ -6,7 +6,7 @@ UV_HOME ?= .uv
 UV := $(UV_HOME)/bin/uv
 INSTALL := $(UV) pip install --quiet --python $(VENV) --only-binary :all: --editable
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-exhaustive lint
 
 demo: $(VENV)/has-io
 	$(BIN)/jaxneuro compare $(if $(FILE),"$(FILE)") $(OPTIONS) --out results
@@ -15,7 +15,10 @@ test: $(VENV)/has-dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
 test-slow: $(VENV)/has-dev
-	$(BIN)/pytest -n 2 --dist loadgroup -m slow
+	$(BIN)/pytest -n 2 --dist loadgroup -m "slow and not exhaustive"
+
+test-exhaustive: $(VENV)/has-dev
+	$(BIN)/pytest -n 2 --dist loadgroup -m exhaustive
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

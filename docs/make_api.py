@@ -8,11 +8,11 @@ import jaxneuro as jn
 
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
-    "data": "Data",
-    "models": "Models",
-    "fitting": "Fitting",
-    "evaluation": "Evaluation",
-    "storage": "Files",
+    "Data": ("data", "spike_times", "features", "io.readers"),
+    "Models": ("models", "likelihoods"),
+    "Fitting": ("fitting", "solvers"),
+    "Evaluation": ("evaluation",),
+    "Files": ("io.storage",),
 }
 
 
@@ -74,10 +74,12 @@ def entry(name, member):
 
 
 def page():
-    sections = {title: [] for title in SECTIONS.values()}
+    sections = {title: [] for title in SECTIONS}
     for name in sorted(jn.__all__, key=str.lower):
         if not inspect.ismodule(member := getattr(jn, name)):
-            sections[SECTIONS[member.__module__.split(".")[1]]].append(entry(f"jn.{name}", member))
+            home = member.__module__.removeprefix("jaxneuro.")
+            title = next(title for title, folders in SECTIONS.items() if home.startswith(folders))
+            sections[title].append(entry(f"jn.{name}", member))
     for title, name in (("Datasets", "datasets"), ("Plots", "plot")):
         module = getattr(jn, name)
         sections[title] = [

@@ -90,7 +90,11 @@ WORKLOADS = {
     },
     "Accuracy: 16 latents, the MC_Maze split": {
         "GPFA": partial(co_smoothed, jn.GPFA(16)),
+        "GPFA, time-locked": partial(co_smoothed, jn.GPFA(16, time_locked=True)),
+        "GPFA, Poisson": partial(co_smoothed, jn.GPFA(16, family="poisson")),
         "PLDS": partial(co_smoothed, jn.PLDS(16)),
+        "PLDS, time-locked": partial(co_smoothed, jn.PLDS(16, time_locked=True)),
+        "PLDS, overdispersed": partial(co_smoothed, jn.PLDS(16, family="negative_binomial")),
     },
 }
 

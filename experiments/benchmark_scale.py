@@ -36,18 +36,22 @@ def five_steps(model, size):
     # A GLM's neurons stop costing anything once they converge, so its first steps are timed.
     under_way = not isinstance(model, jn.GLM)
 
-    def advance(state, data):
-        def once(_, moving):
-            following, _ = model.advance(replace(moving, cache=state.cache), data, 0.0)
-            return replace(following, cache=None)
+    def advance(state, remembered, data):
+        def once(_, carry):
+            moving = replace(carry[0], cache=state.cache)
+            following, remembered, _ = model.solver.step(model, moving, carry[1], data, 0.0)
+            return replace(following, cache=None), remembered
 
-        return jax.lax.fori_loop(0, 5, once, replace(state, cache=None))
+        return jax.lax.fori_loop(0, 5, once, (replace(state, cache=None), remembered))
 
     state = model.init(data, key=jax.random.key(0))
-    steps = jax.jit(advance).lower(state, data).compile()
-    state = replace(steps(state, data), cache=state.cache) if under_way else state
+    remembered = model.solver.init(state, data)
+    steps = jax.jit(advance).lower(state, remembered, data).compile()
+    if under_way:
+        moved, remembered = steps(state, remembered, data)
+        state = replace(moved, cache=state.cache)
     memory = f"{steps.memory_analysis().temp_size_in_bytes / 1e6:.1f} MB of working memory"
-    return lambda: jax.block_until_ready(steps(state, data)) and (lambda: memory)
+    return lambda: jax.block_until_ready(steps(state, remembered, data)) and (lambda: memory)
 
 
 def an_hour(model):

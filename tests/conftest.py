@@ -18,6 +18,15 @@ jax.config.update("jax_disable_most_optimizations", True)
 
 # Each of these compiles a whole fit afresh, or its gradient.
 RECOMPILING = ("gradients_match", "vmap_equals", "extreme_counts", "idle_masks", "leave_rates_unb")
+# For a variant, these too. They try the driver more than the blocks that make it one.
+EXHAUSTIVE = (
+    "unrolled",
+    "best_lane",
+    "vmap_equals",
+    "idle_masks",
+    "clock_in_other",
+    "far from zero",
+)
 
 
 def pytest_collection_modifyitems(items):
@@ -30,6 +39,8 @@ def pytest_collection_modifyitems(items):
             recompiles |= "differentiated" in inspect.getsource(item.function)
         if case.variant:
             recompiles = "scipy_log_densities" not in item.name
+            if any(name in item.name for name in EXHAUSTIVE):
+                item.add_marker(pytest.mark.exhaustive)
         if recompiles and case.name not in ("gamma-poisson", "mixture-em"):
             item.add_marker(pytest.mark.slow)
 

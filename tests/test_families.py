@@ -44,7 +44,8 @@ def test_a_gaussian_glm_s_priors_and_evidence_are_in_the_data_s_units():
         TRACES.T, precisions, noise, params.weights.T, strict=True
     ):
         gram = centered.T @ centered + variance * precision * np.eye(3)
-        assert_close(found, np.linalg.solve(gram, centered.T @ values), rtol=2e-3)
+        errors = found - np.linalg.solve(gram, centered.T @ values)
+        assert errors @ gram @ errors / variance < 1e-4
         # The flat prior on the bias integrates out the mean.
         gaussian = stats.multivariate_normal(
             cov=centered @ centered.T / precision + variance * np.eye(600)

@@ -42,7 +42,7 @@ def test_log_prob_and_its_two_parts_match_scipy(family):
     parts = likelihood.log_ratio(value, exposure, reference, z, logs)
     assert_close(parts + likelihood.constant(value, exposure, reference), expected, 1e-5)
     assert_close(likelihood.predictor_for(likelihood.mean(z)), z, atol=1e-4)
-    assert not likelihood.log_prob(0 * value, likelihood.mean(z), 0 * exposure, logs).any()
+    assert not likelihood.observed_log_prob(0 * value, likelihood.mean(z), 0 * exposure, logs).any()
 
 
 @pytest.mark.parametrize("dispersion", [0.05, 3.0, 1e6])

@@ -77,10 +77,12 @@ def test_a_forecast_carries_on_the_known_effects():
 def test_a_time_locked_mean_needs_trials_that_line_up():
     spikes = jn.spikes(np.sort(np.random.default_rng(0).uniform(0, 20, 300)))
     model = jn.PoissonHMM(2, time_locked=True)
+    aligned = spikes.bin(0.1, align=[2.0, 8.0], window=(-1, 1))
+    aligned = jn.concatenate([aligned, aligned.window(0, 1)])
     with pytest.raises(ValueError, match="needs several trials"):
         jn.fit(model, spikes.bin(0.1))
     with pytest.raises(ValueError, match="start at different times from their event"):
-        jn.fit(model, spikes.bin(0.1, table=[[1, 4], [6, 9]], align=[2.0, 8.0]))
+        jn.fit(model, aligned)
     with pytest.raises(ValueError, match="above the limit"):
         jn.fit(model, jn.trials(np.ones((2, 5000, 1)), bin_width=0.02))
     with pytest.raises(ValueError, match="has covariates, but data has no inputs"):
@@ -123,7 +125,7 @@ def test_frozen_parameters_stay_and_the_rest_reach_their_optimum(name, frozen):
     state = model.resume(fit.params, data)
     for _ in range(4):
         state, info = model.step(state, data)
-        assert info.objective == pytest.approx(fit.objective, abs=0.03)
+        assert float(info.objective) == pytest.approx(float(fit.objective), abs=0.03)
     assert_close(
         *([getattr(each, name) for name in names] for each in (state.params, first)), rtol=1e-5
     )
@@ -145,7 +147,8 @@ def test_gradients_reach_frozen_values(name, frozen, float64):
         model = replace(case.model, frozen={frozen: factor * values})
         return model.predict(jn.fit(model, data).params, data).std()
 
-    assert score(1.1)[1] == pytest.approx((score(1.1001)[0] - score(1.0999)[0]) / 2e-4, rel=1e-3)
+    above, below = (float(score(factor)[0]) for factor in (1.1001, 1.0999))
+    assert float(score(1.1)[1]) == pytest.approx((above - below) / 2e-4, rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ class Likelihood(eqx.Module):
     def log_prob(
         self, values: Entries, mean: Entries, exposure: Entries, log_dispersion: Any
     ) -> Entries:
-        """With constants. It is 0 where the exposure is, and there the value is 0 too."""
+        """With constants."""
 
     @abc.abstractmethod
     def variance(self, mean: Entries, log_dispersion: Any) -> Entries:
@@ -55,6 +55,13 @@ class Likelihood(eqx.Module):
         self, key: PRNGKeyArray, mean: Entries, exposure: Entries, log_dispersion: Any
     ) -> Entries:
         """One value for each entry of `exposure`."""
+
+    def observed_log_prob(
+        self, values: Entries, mean: Entries, exposure: Entries, log_dispersion: Any
+    ) -> Entries:
+        """0 where the exposure is, and with no NaN in its gradient, whatever `log_prob` does."""
+        terms = self.log_prob(values, mean, jnp.where(exposure > 0, exposure, 1), log_dispersion)
+        return jnp.where(exposure > 0, terms, 0)
 
     def check(self, data: Trials) -> None:
         """Raise if this family cannot give such values."""
@@ -114,7 +121,7 @@ class Likelihood(eqx.Module):
         log_dispersion: Any,
     ) -> Entries:
         """The rest of it. Measuring from a `reference` mean keeps the terms small."""
-        return self.log_prob(values, self.mean(predictor), exposure, log_dispersion)
+        return self.observed_log_prob(values, self.mean(predictor), exposure, log_dispersion)
 
     # For latents, which make the predictor z Gaussian, with some `location` and `variance`.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxneuro.likelihoods.base import Entries, Likelihood
-from jaxneuro.numerics.densities import safe_divide, safe_log
+from jaxneuro.numerics.densities import safe_divide
 from jaxneuro.numerics.moments import weighted_mean
 from jaxneuro.numerics.sampling import draw
 
@@ -24,9 +24,8 @@ class Gaussian(Likelihood):
     def log_prob(
         self, values: Entries, mean: Entries, exposure: Entries, log_dispersion: Any
     ) -> Entries:
-        errors = jnp.where(exposure > 0, values - mean, 0) * jnp.exp(-log_dispersion / 2)
-        volume = jnp.where(exposure > 0, log_dispersion + math.log(2 * math.pi), 0)
-        return (safe_log(exposure, 0) - volume - exposure * errors**2) / 2
+        errors = (values - mean) * jnp.exp(-log_dispersion / 2)
+        return (jnp.log(exposure / (2 * math.pi)) - log_dispersion - exposure * errors**2) / 2
 
     def variance(self, mean: Entries, log_dispersion: Any) -> Entries:
         return jnp.ones_like(mean) * (1 if log_dispersion is None else jnp.exp(log_dispersion))
@@ -64,7 +63,7 @@ class Gaussian(Likelihood):
         log_dispersion: Any,
     ) -> Entries:
         spread = exposure * variance * jnp.exp(-log_dispersion)
-        return self.log_prob(values, location, exposure, log_dispersion) - spread / 2
+        return self.observed_log_prob(values, location, exposure, log_dispersion) - spread / 2
 
     def expected_derivatives(
         self,

@@ -36,7 +36,7 @@ class NegativeBinomial(Likelihood):
         return (
             poisson_log_pmf(values, expected * jnp.exp(log_gain))
             + dispersion * (log_gain - excess)
-            + jnp.where(exposure > 0, volume - jnp.log1p(values / dispersion), 0)
+            + (volume - jnp.log1p(values / dispersion))
         )
 
     def variance(self, mean: Entries, log_dispersion: Any) -> Entries:

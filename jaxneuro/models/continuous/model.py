@@ -79,7 +79,9 @@ class ContinuousModel(LatentModel, LinearReadoutModel):
         )
         objective = self._objective(data, params)
         return (
-            likelihood.log_prob(values, means, exposure, likelihood.log_dispersion(params)).sum()
+            likelihood.observed_log_prob(
+                values, means, exposure, likelihood.log_dispersion(params)
+            ).sum()
             + params.prior.log_prob(latents, inputs, data.in_trial)
             + objective.log_prior(params.standardized(objective.units))
         )

@@ -99,7 +99,9 @@ class LFADSParams(InputParams):
         return rows.mT * self.scales.spread[..., None] * self.scales.input_gains[..., None, :]
 
     def log_prob(self, batch: Batch, expected: Float[Array, "time batch neuron"]) -> Array:
-        return self.likelihood.log_prob(batch.counts, expected, batch.exposure, self.log_dispersion)
+        return self.likelihood.observed_log_prob(
+            batch.counts, expected, batch.exposure, self.log_dispersion
+        )
 
     def driving(self, batch: Batch) -> Float[Array, "time batch feature"]:
         """The known inputs that reach the generator."""
