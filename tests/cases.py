@@ -85,7 +85,7 @@ def log_likelihood(model, params, predictor, data):
 
 def dispersion_log_prior(params, scales):
     if params.noise is not None:
-        return -(0.005 * scales**2 / params.noise).sum()
+        return -0.005 * (scales**2 / params.noise + np.log(params.noise / scales**2)).sum()
     return 0 if params.dispersion is None else stats.expon.logpdf(params.dispersion, 0, 1e6).sum()
 
 

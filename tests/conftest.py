@@ -39,7 +39,10 @@ def pytest_collection_modifyitems(items):
             recompiles |= "differentiated" in inspect.getsource(item.function)
         if case.variant:
             recompiles = "scipy_log_densities" not in item.name
-            if any(name in item.name for name in EXHAUSTIVE):
+            # A count GPFA's finite differences take half a minute each, so one stands for all.
+            repeats = case.name.startswith("gpfa") and "finite_differences[counts" not in item.name
+            repeats &= "finite_differences" in item.name
+            if repeats or any(name in item.name for name in EXHAUSTIVE):
                 item.add_marker(pytest.mark.exhaustive)
         if recompiles and case.name not in ("gamma-poisson", "mixture-em"):
             item.add_marker(pytest.mark.slow)

@@ -128,30 +128,29 @@ def test_poisson_gpfa_infers_the_best_gaussian():
 
 
 @pytest.mark.slow
-def test_a_pooled_covariance_changes_a_fit_little_and_inference_not_at_all(monkeypatch):
-    case = named("gpfa-poisson")
-    lengths = np.resize([50, 30, 50, 41], 40)
-    recording = sample(
-        case, lengths=lengths, observed=np.random.default_rng(0).random((40, 50, 6)) > 0.1
-    )
-    recording.observed[::2, 10:20] = False
+@pytest.mark.parametrize("deviation", [0.4, 0.8])
+def test_independent_latents_change_a_fit_little_and_inference_not_at_all(deviation, monkeypatch):
+    """With long gaps, and with rates that span three orders of magnitude."""
+    model, observed = jn.GPFA(2, family="poisson"), np.ones((60, 50, 30), bool)
+    observed[::2, 10:35] = False
+    loadings = deviation * np.random.default_rng(0).normal(size=(30, 2))
+    truth = jn.GPFAParams(loadings, np.full(30, 2.0), None, [0.06, 0.3], bin_width=0.02)
+    like = jn.trials(np.zeros(observed.shape), bin_width=0.02, observed=observed)
+    _, data = model.sample(truth, key=jax.random.key(0), like=like)
 
     def fitted():
         jax.clear_caches()
-        return jn.fit(case.model, recording.trials()).params, case.model.predict(
-            case.truth(), recording.trials()
-        )
+        return jn.fit(model, data), model.predict(truth, data)
 
-    exact = fitted()
+    exact, expected = fitted()
     monkeypatch.setattr(variational, "_MOST_EXACT", 0)
-    pooled = fitted()
+    rough, found = fitted()
     jax.clear_caches()
-    assert_close(pooled[0].timescales, exact[0].timescales, rtol=0.05)
-    assert_close(
-        (pooled[0].loadings, pooled[0].offset), (exact[0].loadings, exact[0].offset), atol=0.03
-    )
-    assert abs(pooled[0].loadings - exact[0].loadings).max() > 0
-    assert_close(*(each[1] * recording.in_trial for each in (pooled, exact)), rtol=1e-3)
+    assert rough.objective < exact.objective
+    assert_close(rough.params.timescales, exact.params.timescales, rtol=0.05)
+    errors = np.asarray(rough.params.loadings - exact.params.loadings)
+    assert np.linalg.norm(errors) < 0.1 * np.linalg.norm(loadings)
+    assert_close(found, expected, rtol=2e-3)
 
 
 def test_what_only_one_family_has_is_refused_in_the_others():
@@ -163,5 +162,7 @@ def test_what_only_one_family_has_is_refused_in_the_others():
         jn.GPFA(2).predict(case.truth(), data)
     with pytest.raises(ValueError, match=r"has no use for params\.dispersion"):
         case.model.predict(replace(case.truth(), dispersion=np.ones(6)), data)
+    with pytest.raises(ValueError, match="partly exposed bin"):
+        jn.fit(jn.GLM(family="gaussian"), jn.trials([1, 2], exposure=0.5))
     with pytest.raises(ValueError, match="Leave out link"):
         jn.GLM(family="gaussian", link="softplus")

@@ -189,6 +189,58 @@ def test_trajectories_are_the_shared_activity_along_orthonormal_axes(name):
     assert shares[0] > shares[1]
 
 
+def test_freezing_keeps_what_its_values_belong_to():
+    data, truth = Recording(np.ones(SHAPE)).trials(), named("plds").truth()
+    with pytest.raises(ValueError, match=r"frozen parameters were fitted at 0\.1"):
+        jn.PLDS(2).freeze(truth, "dynamics").check(replace(data, bin_width=0.02))
+    jn.GPFA(2, family="poisson").freeze(gpfa_truth(), "timescales").check(
+        replace(data, bin_width=0.02)
+    )
+    with pytest.raises(ValueError, match="too far from zero"):
+        jn.PLDS(2).freeze(replace(truth, input_origin=(1.7e9, 0.0)), "offset")
+    with pytest.raises(ValueError, match="too far from zero"):
+        jn.PLDS(2, frozen={"offset": truth.offset}).check(data.with_inputs(INPUTS + 1.7e9))
+    narrow, model = data.with_inputs(INPUTS / 10), jn.GLM(frozen={"weights": np.ones((2, 6))})
+    assert model.finalize(model.init(narrow), narrow).input_bounds is None
+
+
+def test_only_the_inputs_that_drive_an_integrator_keep_their_origin():
+    model = jn.PLDS(1, covariates=[1], frozen={"dynamics": [[1.0]]})
+    start = jn.PLDSParams(
+        [[1.0]],
+        [[0.1]],
+        np.ones((6, 1)),
+        np.zeros(6),
+        input_weights=[[1.0, 1]],
+        covariate_weights=np.zeros((6, 2)),
+        bin_width=0.1,
+    )
+    params = jax.jit(model.resume)(
+        start, Recording(np.ones(SHAPE), inputs=INPUTS + 20).trials()
+    ).params
+    assert_close(params.input_mean, np.array([0, 20 + INPUTS[..., 1].mean()]), atol=1e-4)
+    assert_close(params.input_weights, np.array([[1.0, 0]]))
+
+
+def test_settings_that_python_calls_equal_are_different_models():
+    for first, second in (
+        ({"time_locked": True}, {"time_locked": 1.0}),
+        ({"covariates": [0, 1]}, {"covariates": [False, True]}),
+    ):
+        assert jax.tree.structure(jn.GPFA(1, **first)) != jax.tree.structure(jn.GPFA(1, **second))
+
+
+def test_a_batch_of_fits_has_no_axes_but_predicts_as_an_ensemble():
+    model, params = jn.PLDS(2), named("plds").truth()
+    batch, data = (
+        jax.tree.map(lambda leaf: jax.numpy.stack([leaf, leaf]), params),
+        sample(named("plds")).trials(),
+    )
+    with pytest.raises(ValueError, match="batch of fits"):
+        model.orthonormal_loadings(batch)
+    assert_close(jn.Ensemble(model).predict(batch, data), model.predict(params, data), rtol=1e-4)
+
+
 def test_axes_do_not_depend_on_the_basis_of_the_latents():
     model, params = jn.PLDS(2), named("plds").truth()
     skewed = params.in_basis(np.float32([[2, 1], [0.3, -1]]))

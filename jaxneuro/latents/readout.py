@@ -34,7 +34,8 @@ def as_columns(columns: Any) -> Columns:
     """`covariates=` in a form that can be static."""
     if columns is None or isinstance(columns, bool | np.bool_):
         return bool(columns)
-    return tuple(np.ravel(columns).tolist()) or False
+    columns = np.ravel(columns)  # A mask would equal the positions 0 and 1.
+    return tuple((np.flatnonzero(columns) if columns.dtype == bool else columns).tolist()) or False
 
 
 def covariate_mask(columns: Columns, data: Trials) -> Bool[np.ndarray, " feature"]:

@@ -168,6 +168,8 @@ def e_step(smoother: Smoother, emissions: Emissions, sites: Sites, tolerance: Ar
         objective, shortfall = emissions.objective(result), emissions.shortfall(tried, result)
         change, nearer = objective - before.objective, before.shortfall - shortfall
         better = has_risen(change, nearer, resolution(objective, sizes)) & (nearer != 0)
+        # A trial that gained goes `length` of the way from here to its new target. One that lost
+        # retreats towards the sites that it `kept`. At length 0 it returns to those, and stays.
         moved = (before.num_passes == 0) | (before.length == 0) | better
         length = jnp.where(moved, jnp.minimum(1.5 * before.length, 1), BACKTRACK * before.length)
         length = jnp.where(length < SHORTEST_STEP, 0, length)

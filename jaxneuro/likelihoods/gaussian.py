@@ -12,7 +12,7 @@ from jaxneuro.numerics.densities import safe_divide
 from jaxneuro.numerics.moments import weighted_mean
 from jaxneuro.numerics.sampling import draw
 
-_LEAST_SQUARES = 0.01
+_PRIOR_ENTRIES = 0.01  # So that a perfect fit has some noise, and an unseen neuron a typical one.
 
 
 class Gaussian(Likelihood):
@@ -37,8 +37,8 @@ class Gaussian(Likelihood):
         return mean + draw(jax.random.normal, key, variances.shape) * jnp.sqrt(variances)
 
     def log_dispersion_prior(self, log_dispersion: Array) -> Array:
-        """In standard units, a trace more squared error, so that a perfect fit has some noise."""
-        return -_LEAST_SQUARES * jnp.exp(-log_dispersion) / 2
+        """A hundredth of an entry with an error of 1, in standard units."""
+        return -_PRIOR_ENTRIES * (jnp.exp(-log_dispersion) + log_dispersion) / 2
 
     def mean(self, predictor: Entries) -> Entries:
         return predictor

@@ -24,6 +24,10 @@ class LinearReadoutModel(Model):
     def _loadings(self, params: Any) -> tuple[Loadings, Float[Array, "latent latent"] | None]:
         """The loadings, and the latents' covariance if the parameters state one."""
 
+    @abc.abstractmethod
+    def _is_batch(self, params: Any) -> bool:
+        """Whether they have an axis of restarts."""
+
     def _mean_latents(self, params: Any, data: Trials) -> Latents:
         return self.infer(params, data).mean
 
@@ -35,6 +39,8 @@ class LinearReadoutModel(Model):
         Only LFADS needs `data`, since it takes the variance from the factors that it infers.
         """
         self.check_params(params)
+        if self._is_batch(params):
+            raise ValueError("params holds a batch of fits. Take one with jn.best.")
         loadings, covariance = self._loadings(params)
         if covariance is None and data is None:
             raise ValueError(f"{type(self).__name__} needs data, to infer how its latents vary.")

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import numpy as np
 from jaxtyping import Array
 
 from jaxneuro.data.checks import warn
 from jaxneuro.data.trials import Trials
+from jaxneuro.likelihoods import Likelihood
 from jaxneuro.numerics.tracing import is_traced
 
 _DOMAINS = {
@@ -46,8 +48,8 @@ def check_arrays(
                 f"{name} in {owner} has shape {found}, but the model and the data need "
                 f"({', '.join(names)}) = {shape}. {hint}"
             )
-        covariance = axes.domain == "positive definite" and not is_traced(values)
-        if covariance and np.isfinite(np.asarray(values)).all():
+        covariance = axes.domain == "positive definite" and eqx.is_array(values)
+        if covariance and not is_traced(values) and np.isfinite(np.asarray(values)).all():
             check_domains(owner, {name: values}, parameters)
 
 
@@ -62,6 +64,16 @@ def check_domains(owner: str, arrays: Mapping[str, Any], parameters: Mapping[str
             raise ValueError(f"{name} in {owner} is not finite.")
         if not _DOMAINS[domain](host):
             raise ValueError(f"{name} in {owner} is not {domain}.")
+
+
+def check_family(likelihood: Likelihood, data: Trials, params: Any) -> None:
+    likelihood.check(data)
+    counts_in_part = not data.real_valued and data.partial_exposure is not None
+    if likelihood.real_valued and counts_in_part and params is None:
+        raise ValueError(
+            "The Gaussian family would take the count of a partly exposed bin for a whole one's. "
+            "Divide by the exposure and pass real_valued=True, or use a count family."
+        )
 
 
 def check_fewer_latents(num_latents: int, data: Trials) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
@@ -18,6 +19,7 @@ from jaxneuro.latents.readout import (
     centered_inputs,
     covariate_mask,
 )
+from jaxneuro.likelihoods import Likelihood
 from jaxneuro.models.checks import Axes, check_arrays, check_domains, check_fitted_size
 from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.moments import weighted_mean
@@ -29,6 +31,11 @@ KNOWN_EFFECTS = {
     "input_mean": Axes("feature"),
 }
 DISPERSIONS = {"dispersion": Axes("neuron", "positive"), "noise": Axes("neuron", "positive")}
+FAR_FROM_ZERO = (
+    "A frozen bias, offset or rate belongs to certain inputs, and these are too far from zero to "
+    "say which. Subtract a reference value from them."
+)
+_IN_SECONDS = {"rates", "timescales"}  # Any other parameter may depend on the bin width.
 _TIME_LOCKED_SECONDS = 0.05
 
 
@@ -42,8 +49,9 @@ def _as_arrays(frozen: Mapping[str, ArrayLike]) -> dict[str, Array]:
 
 
 def _as_timescale(time_locked: Any) -> bool | float:
+    """Never True, which would equal 1.0 and so share its compiled programs."""
     if isinstance(time_locked, bool | np.bool_):
-        return bool(time_locked)
+        return _TIME_LOCKED_SECONDS if time_locked else False
     seconds = as_time("time_locked", time_locked)
     check_at_least("time_locked", seconds, 0, strictly=True)
     return float(seconds)
@@ -53,6 +61,7 @@ class ClassicalModel(Model):
     """A model whose parameters are named arrays, any of which a fit can be told to leave."""
 
     frozen: dict[str, Any] = eqx.field(converter=_as_arrays, default_factory=dict, kw_only=True)
+    frozen_bin_width: float | None = eqx.field(static=True, default=None, kw_only=True)
 
     parameters: ClassVar[dict[str, Axes]]
 
@@ -63,11 +72,19 @@ class ClassicalModel(Model):
     def freeze(self, params: Any, *names: str) -> Self:
         """This model, with the named parameters held at their values in `params`."""
         self._check_names(names)
-        self.check_params(params)
-        return replace(self, frozen=self.frozen | {name: getattr(params, name) for name in names})
+        values: dict[str, Any] = {name: getattr(params, name, None) for name in names}
+        if missing := [name for name in names if values[name] is None]:
+            raise ValueError(f"params is a {type(params).__name__}, and has no {missing[0]}.")
+        width = params.bin_width if {*names} - _IN_SECONDS else self.frozen_bin_width
+        return replace(self, frozen=self.frozen | values, frozen_bin_width=width)
 
     def check(self, data: Trials, params: Any = None) -> None:
         super().check(data, params)
+        if self.frozen_bin_width not in (None, data.bin_width):
+            raise ValueError(
+                f"data has bin_width {data.bin_width}, but the frozen parameters were fitted at "
+                f"{self.frozen_bin_width}. Bin the data at that width."
+            )
         sizes = self._sizes(data)
         if params is not None:
             check_arrays("params", vars(params), self.parameters, sizes)
@@ -124,13 +141,16 @@ class LatentModel(ClassicalModel):
         model, mean = super().freeze(params, *names), params.input_mean
         if mean is None or not mean.size or not {*self.at_input_mean, "input_mean"} & {*names}:
             return model
-        absolute = mean + as_float(params.input_origin or 0)
-        return replace(model, frozen=model.frozen | {"input_mean": absolute})
+        if params.input_origin:
+            raise ValueError(FAR_FROM_ZERO)
+        return replace(model, frozen=model.frozen | {"input_mean": mean})
 
     def check(self, data: Trials, params: Any = None) -> None:
         if isinstance(data, Trials):
             covariate_mask(self.covariates, data)
         super().check(data, params)
+        if self.takes_inputs and data.input_origin and self._holds_input_mean:
+            raise ValueError(FAR_FROM_ZERO)
         if not self.time_locked:
             return
         if params is None and len(data) < 2 and "time_locked_mean" not in self.frozen:
@@ -150,17 +170,20 @@ class LatentModel(ClassicalModel):
             "time_locked_mean": bool(self.time_locked),
         }
 
+    @property
+    def _holds_input_mean(self) -> bool:
+        return bool(self.frozen.keys() & {*self.at_input_mean, "input_mean"})
+
     def _input_mean(self, data: Trials) -> Float[Array, " feature"] | None:
         """The training mean, wherever the other parameters are free to make up for it."""
         if data.inputs is None or not self.takes_inputs:
             return None
-        if self.frozen.keys() & {*self.at_input_mean, "input_mean"}:
-            return zero_inputs(data) + self.frozen.get("input_mean", 0)
+        if self._holds_input_mean:
+            return self.frozen.get("input_mean", jnp.zeros(data.inputs.shape[-1]))
         return weighted_mean(data.inputs, data.in_trial)
 
     def _regressors(self, data: Trials, input_mean: Array | None) -> Regressors:
-        seconds = _TIME_LOCKED_SECONDS if self.time_locked is True else self.time_locked
-        timescale = seconds / data.bin_width if seconds else None
+        timescale = self.time_locked / data.bin_width if self.time_locked else None
         inputs = centered_inputs(data, input_mean)
         return Regressors.of(data, inputs, self.covariates, timescale, self.frozen)
 
@@ -169,7 +192,6 @@ class LatentModel(ClassicalModel):
         return {name: values for name, values in self.frozen.items() if name != "input_mean"}
 
 
-def zero_inputs(data: Trials) -> Float[Array, " feature"]:
-    """Where the inputs are truly zero, from the origin at which they are held."""
-    assert data.inputs is not None
-    return -as_float(np.broadcast_to(data.input_origin or 0, data.inputs.shape[-1:]))
+def dispersion_of(likelihood: Likelihood) -> dict[str, bool]:
+    """Which of `DISPERSIONS` a model in this family has."""
+    return {name: name == likelihood.parameter for name in DISPERSIONS}

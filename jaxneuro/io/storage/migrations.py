@@ -9,7 +9,7 @@ from jaxneuro.features import bases
 from jaxneuro.features.terms import ON_GRID
 
 _EMPTY: dict[str, Any] = {"tuple": []}
-_FROZEN: dict[str, Any] = {"frozen": {"dict": {}}}
+_FROZEN: dict[str, Any] = {"frozen": {"dict": {}}, "frozen_bin_width": None}
 _LATENT = _FROZEN | {"covariates": False, "time_locked": False}
 _EFFECTS = {"input_origin": _EMPTY} | dict.fromkeys(
     ["covariate_weights", "time_locked_mean", "input_mean"]

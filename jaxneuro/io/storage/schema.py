@@ -39,7 +39,8 @@ class Kind(NamedTuple):
         return {each.partition("=")[0]: each.rpartition("=")[2] for each in self.fields.split()}
 
 
-_LATENT = "frozen covariates time_locked"
+_FROZEN = "frozen frozen_bin_width"
+_LATENT = f"{_FROZEN} covariates time_locked"
 _STATES = f"{_LATENT} num_states concentration rate"
 _CONTINUOUS = f"{_LATENT} num_latents family loading_scale"
 _EFFECTS = "covariate_weights time_locked_mean input_mean"
@@ -54,7 +55,7 @@ KINDS = {
     ),
     "ensemble": Kind(Ensemble, "member"),
     "known_effects": Kind(KnownEffects, _EFFECTS),
-    "gamma_poisson": Kind(GammaPoisson, "frozen concentration rate"),
+    "gamma_poisson": Kind(GammaPoisson, f"{_FROZEN} concentration rate"),
     "gamma_poisson/params": Kind(GammaPoissonParams, "bin_width rates"),
     "mixture": Kind(PoissonMixture, f"{_STATES} method weights"),
     "mixture/params": Kind(MixtureParams, f"{_UNITS} {_EFFECTS} rates weights"),
@@ -63,7 +64,7 @@ KINDS = {
         f"{_STATES} transition_concentration stickiness allowed_transitions allowed_initial",
     ),
     "hmm/params": Kind(HMMParams, f"{_UNITS} {_EFFECTS} rates initial transitions"),
-    "glm": Kind(GLM, "frozen prior link family groups history coupling sources"),
+    "glm": Kind(GLM, f"{_FROZEN} prior link family groups history coupling sources"),
     "glm/params": Kind(
         GLMParams, f"{_UNITS} weights bias dispersion noise mean_counts input_bounds"
     ),

@@ -93,7 +93,18 @@ def dynamics_scoring(
     free: DynamicsChange,
     data: DynamicsData,
 ) -> Callable[[DynamicsChange], DynamicsChange]:
-    """Fisher scoring, as though each bin had sites of this `precision`, in a stationary trial."""
+    """Fisher scoring, as though each bin had sites of this `precision`, in a stationary trial.
+
+    By Whittle's formula the information is ½ bins ∫ tr(S⁻¹ dS S⁻¹ dS′) dω / 2π, where S is the
+    spectrum of the sites. Let R be `resolved` and G the `response`, from `_spectra`. Changes A in
+    the dynamics and Q in the noise alter the noise's spectrum by A G + (A G)ᴴ + Q, which gives
+
+        dynamics with dynamics    tr(R A G R Gᴴ Aᵀ) + tr(A G R A G R)
+        dynamics with noise       tr(R A G R Q)
+        noise with noise          ½ tr(R Q R Q).
+
+    `crossed` is G R, and `power` is G R Gᴴ. The other parameters each have a block of their own.
+    """
     size, identity, in_trial = len(dynamics), jnp.eye(len(dynamics)), data.in_trial
     num_trials, num_bins = in_trial[:, 0].sum(), in_trial.sum()
     num_steps, pseudo_counts = num_bins - num_trials, data.pseudo_counts

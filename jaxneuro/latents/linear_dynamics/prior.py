@@ -2,6 +2,8 @@
 
 x[0] ~ Normal(initial_mean + input_weights @ inputs[0], initial_covariance)
 x[t] ~ Normal(dynamics @ x[t − 1] + input_weights @ inputs[t], dynamics_noise)
+
+The inputs come centred.
 """
 
 from typing import NamedTuple

@@ -28,6 +28,8 @@ from jaxneuro.numerics.moments import repeats_earlier
 from jaxneuro.solvers.protocol import Info, State
 from jaxneuro.solvers.quasi_newton import Evaluation, Objective, uphill
 
+_LEVEL_PRECISION = 0.01  # Of the offset of real values, in standard units.
+
 
 class Change(NamedTuple):
     """A move away from some parameters, or a gradient. `prior` is in that prior's coordinates."""
@@ -156,7 +158,7 @@ class ELBO(Objective):
         loadings, offset, logs = point.loadings, point.offset, self.likelihood.log_dispersion(point)
         total = -self.loading_precision * (loadings @ covariance * loadings).sum() / 2
         if self.likelihood.real_valued:
-            total -= DEFAULT_RATE * (offset**2).sum() / 2
+            total -= _LEVEL_PRECISION * (offset**2).sum() / 2
         else:  # A silent unit has a positive rate.
             total += ((DEFAULT_CONCENTRATION - 1) * offset - DEFAULT_RATE * jnp.exp(offset)).sum()
         if logs is not None:
@@ -261,8 +263,9 @@ class ELBO(Objective):
 
     def offset_caution(self, at: Expansion) -> Float[Array, " neuron"]:
         """Far below its optimum, the curvature of exp says little of how far to move."""
-        of_prior = 1 if self.likelihood.real_valued else jnp.exp(at.params.offset)
-        return DEFAULT_RATE * of_prior + abs(at.gradient.offset)
+        real_valued, offset = self.likelihood.real_valued, at.params.offset
+        of_prior = _LEVEL_PRECISION if real_valued else DEFAULT_RATE * jnp.exp(offset)
+        return of_prior + abs(at.gradient.offset)
 
 
 def deviations(observations: Observations, likelihood: Likelihood) -> tuple[Entries, Array]:

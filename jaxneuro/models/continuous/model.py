@@ -20,8 +20,8 @@ from jaxneuro.latents.sites import Emissions, Observations, Pass, converged
 from jaxneuro.likelihoods import Family, Likelihood, likelihood_of
 from jaxneuro.likelihoods.gaussian import Units
 from jaxneuro.models.axes import LinearReadoutModel
-from jaxneuro.models.checks import Axes, check_fewer_latents
-from jaxneuro.models.classical import DISPERSIONS, KNOWN_EFFECTS, LatentModel
+from jaxneuro.models.checks import Axes, check_family, check_fewer_latents
+from jaxneuro.models.classical import DISPERSIONS, KNOWN_EFFECTS, LatentModel, dispersion_of
 from jaxneuro.models.continuous.elbo import distinct_neurons
 from jaxneuro.models.continuous.params import standardized
 from jaxneuro.models.protocol import as_seen_by, checked
@@ -61,7 +61,7 @@ class ContinuousModel(LatentModel, LinearReadoutModel):
 
     def check(self, data: Trials, params: Any = None) -> None:
         super().check(data, params)
-        self.likelihood().check(data)
+        self._check_family(data, params)
         if params is None:
             check_fewer_latents(self.num_latents, data)
 
@@ -120,6 +120,9 @@ class ContinuousModel(LatentModel, LinearReadoutModel):
             params = params.about(objective.input_mean)
         return objective.state(objective.point(params))
 
+    def _check_family(self, data: Trials, params: Any) -> None:
+        check_family(self.likelihood(), data, params)
+
     def _observed(self, data: Trials) -> tuple[Array, Array]:
         """What the likelihood is of, and each entry's exposure."""
         return data.counts, data.exposure
@@ -158,8 +161,10 @@ class ContinuousModel(LatentModel, LinearReadoutModel):
         }
 
     def _optional(self) -> dict[str, bool]:
-        needs = {name: name == self.likelihood().parameter for name in DISPERSIONS}
-        return super()._optional() | needs
+        return super()._optional() | dispersion_of(self.likelihood())
+
+    def _is_batch(self, params: Any) -> bool:
+        return params.offset.ndim > 1
 
     def _loadings(self, params: Any) -> tuple[Array, Array]:
         return params.loadings, params.prior.covariance

@@ -17,8 +17,8 @@ from jaxneuro.features.terms import ON_GRID, lags_within
 from jaxneuro.likelihoods import Family, Likelihood, likelihood_of
 from jaxneuro.likelihoods.base import LINKS
 from jaxneuro.likelihoods.gaussian import Units
-from jaxneuro.models.checks import Axes
-from jaxneuro.models.classical import DISPERSIONS, ClassicalModel
+from jaxneuro.models.checks import Axes, check_family
+from jaxneuro.models.classical import DISPERSIONS, FAR_FROM_ZERO, ClassicalModel, dispersion_of
 from jaxneuro.models.glm.params import GLMParams
 from jaxneuro.models.glm.placement import Group, Priors, as_priors, place, with_rows
 from jaxneuro.models.glm.priors import WeakRidge
@@ -30,7 +30,6 @@ from jaxneuro.regression.objective import Regression, mean_counts
 from jaxneuro.regression.suppression import Refractory
 
 type Filters = Basis | Float[Array, "lag function"] | None
-_FAR_FROM_ZERO = "A frozen bias needs inputs near zero. Subtract a reference value from them."
 
 
 def _as_filters(filters: Any) -> Filters:
@@ -129,9 +128,9 @@ class GLMStructure(ClassicalModel):
         groups = self.feature_groups(data)
         with_rows(self.prior, groups)
         check_size("The number of features", groups[-1].stop if groups else 0, 0, MAX_SIDE)
-        self.likelihood().check(data)
+        check_family(self.likelihood(), data, params)
         if "bias" in self.frozen and data.input_origin:
-            raise ValueError(_FAR_FROM_ZERO)
+            raise ValueError(FAR_FROM_ZERO)
         shape = (groups[-1].stop if groups else 0, data.num_neurons)
         if params is not None and params.weights.shape != shape:
             sizes = {group.name: group.stop - group.start for group in groups}
@@ -144,7 +143,7 @@ class GLMStructure(ClassicalModel):
     def freeze(self, params: Any, *names: str) -> Self:
         """This model, with the named parameters held at their values in `params`."""
         if "bias" in names and params.input_origin:
-            raise ValueError(_FAR_FROM_ZERO)
+            raise ValueError(FAR_FROM_ZERO)
         return super().freeze(params, *names)
 
     def check_params(self, params: Any) -> None:
@@ -161,8 +160,7 @@ class GLMStructure(ClassicalModel):
             )
 
     def _optional(self) -> dict[str, bool]:
-        needs = {name: name == self.likelihood().parameter for name in DISPERSIONS}
-        return needs | {"mean_counts": self.has_history}
+        return dispersion_of(self.likelihood()) | {"mean_counts": self.has_history}
 
     def _sizes(self, data: Trials) -> dict[str, int]:
         groups = self.feature_groups(data)
@@ -233,7 +231,7 @@ class GLMStructure(ClassicalModel):
 
     def input_bounds(self, data: Trials) -> Float[Array, "2 input"] | None:
         held = self._weakly_held(data)[: 0 if data.inputs is None else data.inputs.shape[-1]]
-        if not held.any():
+        if not held.any() or "weights" in self.frozen:  # Those were not learned from these inputs.
             return None
         # Finite, so that a fit's parameters are, yet beyond any input.
         beyond = np.finfo(np.float32).max * np.array([[-0.5], [0.5]])

@@ -122,6 +122,8 @@ class MarginalLikelihood(Objective):
         on_weights = self.regressors.scoring(
             information, loadings, lambda each: params.prior.spectral_density(each, duration)
         )
+        # The information in a log noise is ½ (1 − leverage)² an entry, where the leverage is the
+        # share of it that the latents could take over. d log noise / d excess is 2 × `stretch`.
         leverage = ((loadings - loadings @ explained) * loadings).sum(1) / noise
         stretch = jnp.tanh(abs(point.excess))
         of_excess = 2 * observations.num_entries * (stretch * jnp.clip(1 - leverage, 0.1, 1)) ** 2

@@ -34,7 +34,7 @@ from jaxneuro.models.gpfa.observations import GaussianData, observations_of, tra
 from jaxneuro.models.gpfa.params import GPFAParams, GPFAPosterior
 from jaxneuro.models.gpfa.poisson_readout import expected_values, with_readout
 from jaxneuro.models.gpfa.start import starting_factors
-from jaxneuro.models.gpfa.variational import GPFAObjective, pooled_if_large
+from jaxneuro.models.gpfa.variational import GPFAObjective, factorized_if_large
 from jaxneuro.models.protocol import checked
 from jaxneuro.numerics import stacks
 from jaxneuro.numerics.linear import column_signs
@@ -84,13 +84,11 @@ class GPFA(ContinuousModel):
     @checked
     def init(self, data: Trials, *, key: PRNGKeyArray) -> State:
         objective, width = self._objective(data), data.bin_width
-        observations, units = observations_of(data).standardized()
+        roots, units = observations_of(data).standardized()
         loaded = objective.loaded & units.varies
-        loadings, noise, timescales = starting_factors(observations, loaded, self.num_latents, key)
+        loadings, noise, timescales = starting_factors(roots, loaded, self.num_latents, key)
         if isinstance(objective, MarginalLikelihood):
-            start = GPFAParams(
-                loadings, observations.mean, noise, timescales * width, bin_width=width
-            )
+            start = GPFAParams(loadings, roots.mean, noise, timescales * width, bin_width=width)
             return objective.state(objective.point_of(start))
         # Roots and counts correlate with the latents about equally.
         residuals, means = deviations(objective.observations, objective.likelihood)
@@ -206,16 +204,20 @@ class GPFA(ContinuousModel):
         if not self._is_gaussian:
             raise ValueError(f"{method} needs the Gaussian family. Use {instead} instead.")
 
+    def _check_family(self, data: Trials, params: Any) -> None:
+        if not self._is_gaussian:  # That one takes roots, which allow for exposure.
+            super()._check_family(data, params)
+
     def _observed(self, data: Trials) -> tuple[Array, Array]:
         if self._is_gaussian:
             return transformed(data), observations_of(data).weights
         return super()._observed(data)
 
     def _inferred(self, params: GPFAParams, data: Trials) -> Pass:
-        """Each bin has its own covariance. Cheap passes with a pooled one come near first."""
+        """With the exact covariance. Cheaper passes with a factorised one come near first."""
         smoother, emissions = self._blocks(params, data)
-        sites, rough = emissions.starting_sites(), pooled_if_large(smoother)
-        if rough.pooled:
+        sites, rough = emissions.starting_sites(), factorized_if_large(smoother)
+        if rough.factorized:
             tolerance = 1e-5 * data.num_observed
             sites = e_step(*jax.lax.stop_gradient((rough, emissions, sites, tolerance))).following
         return converged(smoother, emissions, sites)[0]

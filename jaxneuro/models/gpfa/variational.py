@@ -17,10 +17,10 @@ from jaxneuro.numerics import stacks
 _MOST_EXACT = 2**19  # Of bins × latents³.
 
 
-def pooled_if_large(smoother: GPSmoother) -> GPSmoother:
-    """A covariance for each bin costs a hundred times more than one for all."""
+def factorized_if_large(smoother: GPSmoother) -> GPSmoother:
+    """The exact covariance costs latents³ for each bin."""
     cost = smoother.in_trial.size * len(smoother.timescales) ** 3
-    return replace(smoother, pooled=cost > _MOST_EXACT)
+    return replace(smoother, factorized=cost > _MOST_EXACT)
 
 
 class GPFAObjective(ELBO):
@@ -28,7 +28,7 @@ class GPFAObjective(ELBO):
 
     def blocks(self, point: GPFAParams) -> tuple[GPSmoother, Emissions]:
         smoother, emissions = super().blocks(point)
-        return pooled_if_large(smoother), emissions
+        return factorized_if_large(smoother), emissions
 
     def free_in_prior(self, point: GPFAParams) -> Float[Array, " latent"]:
         return jnp.full(point.timescales.shape, float("timescales" not in self.frozen))

@@ -145,7 +145,7 @@ class LFADS(LinearReadoutModel):
         likelihood_of(self.family).check(data)
         if params is None:
             return
-        if params.scales.mean_counts.ndim != 1:
+        if self._is_batch(params):
             raise ValueError("params holds a batch of fits. Take one with jn.best.")
         given = 0 if data.inputs is None else data.inputs.shape[-1]
         if params.num_known not in (0, given):
@@ -305,6 +305,9 @@ class LFADS(LinearReadoutModel):
         units = 2 * self.encoder_size + self.controller_size + self.generator_size
         num_bins = (self.batch_size or 64) * self._window(data)
         return num_bins * (20 * units + 10 * data.num_neurons) * data.counts.dtype.itemsize
+
+    def _is_batch(self, params: Any) -> bool:
+        return len(params.scales.mean_counts.shape) > 1
 
     def _loadings(self, params: LFADSParams) -> tuple[Float[Array, "neuron factor"], None]:
         return params.network.readout.weights.T * params.scales.spread[:, None], None

@@ -23,7 +23,6 @@ from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
 from jaxneuro.latents.readout import covariate_mask
 from jaxneuro.latents.sites import Emissions, converged
 from jaxneuro.models.checks import Axes, warn_of_unused_inputs
-from jaxneuro.models.classical import zero_inputs
 from jaxneuro.models.continuous.model import READOUT, ContinuousModel
 from jaxneuro.models.plds import posterior
 from jaxneuro.models.plds.em import m_step
@@ -179,10 +178,12 @@ class PLDS(ContinuousModel):
 
     def _objective(self, data: Trials, params: PLDSParams | None = None) -> PLDSObjective:
         mean = self._input_mean(data) if self._uses_inputs(params) else None
+        covariates = covariate_mask(self.covariates, data)
         if mean is not None and "dynamics" in self.frozen and "input_mean" not in self.frozen:
-            # An integrator never settles, so its inputs have a true zero.
+            # An integrator never settles, so the inputs that drive it have a true zero.
             stable = stationary_covariance(self.frozen["dynamics"], jnp.eye(self.num_latents))[1]
-            mean = jnp.where(stable, mean, zero_inputs(data))
+            zero = -as_float(np.broadcast_to(data.input_origin or 0, mean.shape))
+            mean = jnp.where(stable | covariates, mean, zero)
         fields = self._elbo_fields(data, jnp.zeros(0) if mean is None else mean)
         if self.time_locked:  # That mean would make up for any other start.
             fields["frozen"].setdefault("initial_mean", jnp.zeros(self.num_latents))
@@ -191,5 +192,5 @@ class PLDS(ContinuousModel):
             **fields,
             pseudo_counts=self.num_latents * self.stability,
             input_precision=jnp.where(squares > 0, squares, 1),
-            drives=tuple((~covariate_mask(self.covariates, data))[: len(squares)].tolist()),
+            drives=tuple((~covariates)[: len(squares)].tolist()),
         )

@@ -10,6 +10,7 @@ from dataclasses import replace
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
@@ -45,14 +46,24 @@ class PLDSObjective(ELBO):
         stationary, stable = stationary_covariance(point.dynamics, point.dynamics_noise)
         covariances = jnp.stack([stationary, point.dynamics_noise, point.initial_covariance])
         roots = jnp.linalg.cholesky(covariances)
-        log_volumes = jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)).sum(1)
-        log_ratio = log_volumes[1] + log_volumes[2] - 2 * log_volumes[0]
+        settled, noise, initial = jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)).sum(1)
         columns = jnp.hstack([roots[2], point.initial_mean[:, None], point.input_weights])
         squares = (jax.scipy.linalg.solve_triangular(roots[0], columns, lower=True) ** 2).sum(0)
-        weights = jnp.hstack([jnp.full(len(roots[0]), self.pseudo_counts), 1, self.input_precision])
-        total = self.pseudo_counts * log_ratio - weights @ squares / 2
+        trace, of_initial_mean, of_inputs = jnp.split(
+            squares, [len(stationary), len(stationary) + 1]
+        )
+        total = self.pseudo_counts * (noise - settled)  # ½ κ log det Q
+        total += self.pseudo_counts * (
+            initial - settled - trace.sum() / 2
+        )  # ½ κ (log det V − tr V)
+        total -= (of_initial_mean.sum() + self.input_precision @ of_inputs) / 2
         total += self.log_readout_prior(point, stationary)
         return jnp.where(stable | ("dynamics" in self.frozen), total, -jnp.inf)
+
+    def constrained(self, point: PLDSParams) -> PLDSParams:
+        if not all(self.drives):
+            point = replace(point, input_weights=point.input_weights * np.array([self.drives]))
+        return super().constrained(point)
 
     def free_in_prior(self, point: PLDSParams) -> DynamicsChange:
         free = {name: float(name not in self.frozen) for name in point.prior._fields}
@@ -91,10 +102,10 @@ class PLDSObjective(ELBO):
             self.readout_scoring(at, _pooled_products(at), stationary),
             self.effect_scoring(at),
         )
+        # Offsets that move along the loadings mimic a shift of the latents, so the data resist that
+        # little. The origin takes such steps. Where it is held, they are added to the offsets' own.
         shared = jnp.zeros_like(precision)
-        if (
-            not self.moves_origin and "offset" not in self.frozen
-        ):  # Then offsets must move together.
+        if not self.moves_origin and "offset" not in self.frozen:
             shared = self.spectral_density(at.params)(jnp.zeros(1))[0] / self.in_trial.sum()
 
         def apply(gradient: Change) -> Change:
