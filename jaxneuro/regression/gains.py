@@ -48,7 +48,7 @@ class Stretches(NamedTuple):
 
 
 def _trial_gains(trials: Stretches) -> tuple[Square, Square, Float[Array, ""]]:
-    """The covariance from within trials, that from between them, and the latter's freedom."""
+    """The covariance from within trials, that from between them, and the latter's dof."""
     information, unfitted, loadings = trials.information, trials.unfitted, trials.centered()
     weights = 1 / (information + trials.typical)
     excess = weights @ (trials.residuals**2 - unfitted)

@@ -88,7 +88,7 @@ def group_test(spread: Spread, mean: Float[Array, " coefficient"], rows: slice) 
         unevenness = (effects**2).sum() / positive(jnp.trace(effects) ** 2) - noise
         return jnp.trace(effects), 1 / jnp.clip(unevenness, 1 / jnp.maximum(count, 1), 1)
 
-    # Sampling noise alone would give the sandwich's eigenvalues a spread of 1 / freedom.
+    # Sampling noise alone would give the sandwich's eigenvalues a spread of 1 / dof.
     expected, shape = matched(spread.sandwich, 1 / spread.dof)
     sandwich = expected, shape, shape * spread.dof
     if (gains := spread.gains) is None:

@@ -109,17 +109,17 @@ class Sparsity(eqx.Module):
         """The proximal map, given a guess at the norms of its result's blocks.
 
         Features of one block may differ in scale, and so in rate. Its norm then solves
-        ‖values / (norm + pull)‖ = 1, and Newton's method on the reciprocal finds that quickly.
+        ‖values / (norm + threshold)‖ = 1, and Newton's method on the reciprocal finds that quickly.
         """
         values = jnp.sign(values) * jnp.maximum(abs(values) - rates * self.lasso, 0)
         grouped = self.group_lasso > 0
-        pull = jnp.where(grouped, positive(rates * self.group_lasso), 1)
+        threshold = jnp.where(grouped, positive(rates * self.group_lasso), 1)
         for _ in range(2):
-            ratios = values / (norms + pull)
+            ratios = values / (norms + threshold)
             length = self._norms(ratios)
-            gradient = self._over_block(safe_divide(ratios, length, 0.0) ** 2 / (norms + pull))
+            gradient = self._over_block(safe_divide(ratios, length, 0.0) ** 2 / (norms + threshold))
             norms = jnp.maximum(norms + safe_divide(length - 1, gradient, 0.0), 0)
-        return jnp.where(grouped, values * norms / (norms + pull), values)
+        return jnp.where(grouped, values * norms / (norms + threshold), values)
 
     def _norms(self, values: Array) -> Array:
         return safe_sqrt(self._over_block(values**2))

@@ -46,7 +46,7 @@ class Spread(NamedTuple):
         axes: The identified columns are a root of the Laplace covariance. The rest are directions
             that nothing determines. The rows of coefficients that are held fixed are zero.
         sandwich: The robust covariance, in units of the identified axes.
-        freedom: The degrees of freedom with which `sandwich` is known.
+        dof: The degrees of freedom with which `sandwich` is known.
         center, scale: The features' means, and a natural unit for each centred coefficient.
         spikes_each: The spikes for each weight that no prior holds back.
         gains: In the units of `sandwich`.

@@ -52,7 +52,7 @@ class Moments(NamedTuple):
 
 
 class _Conditional(NamedTuple):
-    """Given the state x before it, w ~ Normal(pull − gain @ dynamics @ x, covariance).
+    """Given the last state x, w ~ Normal(weighted_innovation − gain @ dynamics @ x, covariance).
 
     The gain is I − covariance. Its diagonal is kept apart, since subtracting would lose it.
     """
