@@ -332,13 +332,13 @@ def lfads_log_joint(model, params, latents, data):
     return total
 
 
-def assert_lfads_recovered(fitted, truth):
+def assert_lfads_recovered(fitted, truth, unexplained=0.25):
     """Rates on new trials, since many weights give the same ones."""
     model = small_lfads(family=truth.family, covariates=truth.covariates)
     like = Recording(np.zeros(SHAPE)).trials()
     latents, data = model.sample(truth, key=jax.random.key(5), like=like)
     true, found = lfads_rates(truth, latents, data), np.asarray(model.infer(fitted, data).rates)
-    assert ((found - true) ** 2).mean() < 0.25 * true.var((0, 1)).mean()
+    assert ((found - true) ** 2).mean() < unexplained * true.var((0, 1)).mean()
 
 
 def within(**tolerances):
@@ -549,7 +549,10 @@ CASES += [
         brief=functools.partial(small_lfads, num_steps=4, **OVERDISPERSED_LFADS),
         truth=overdispersed_lfads_truth,
         assert_recovered=together(
-            assert_lfads_recovered, dispersions_recovered, within(covariate_weights={"atol": 0.08})
+            # These counts are about twice as noisy as Poisson ones.
+            functools.partial(assert_lfads_recovered, unexplained=0.5),
+            dispersions_recovered,
+            within(covariate_weights={"atol": 0.08}),
         ),
     ),
 ]

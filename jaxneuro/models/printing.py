@@ -14,10 +14,11 @@ _MOST_VALUES = 4
 
 def short_repr(module: Any) -> str:
     shown = []
-    for field in dataclasses.fields(module):
+    for field in sorted(dataclasses.fields(module), key=lambda field: bool(field.kw_only)):
         text = _text(getattr(module, field.name))
         factory = field.default_factory
-        if text != _text(field.default if factory is dataclasses.MISSING else factory()):
+        default = field.default if factory is dataclasses.MISSING else factory()
+        if text != _text(None if default is dataclasses.MISSING else default):
             shown.append(f"{field.name}={text}")
     return f"{type(module).__name__}({', '.join(shown)})"
 
@@ -25,7 +26,7 @@ def short_repr(module: Any) -> str:
 def _text(value: Any) -> str:
     if isinstance(value, float) or eqx.is_array(value):
         if is_traced(value) or not 0 < np.size(value) <= _MOST_VALUES or np.ndim(value) > 1:
-            return f"array{np.shape(value)}"
+            return f"<{'×'.join(map(str, np.shape(value))) or 'traced'}>"
         numbers = ", ".join(f"{number:.4g}" for number in np.ravel(value))
         return f"[{numbers}]" if np.ndim(value) else numbers
     if isinstance(value, dict):
