@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.programs import make_room
-from jaxneuro.numerics.tracing import in_any_lane, select
+from jaxneuro.numerics.tracing import choose, in_any_lane, select
 from jaxneuro.solvers.em import EM
 from jaxneuro.solvers.protocol import Solver, State
 from jaxneuro.solvers.result import Fit, Status
@@ -106,7 +107,7 @@ def take_step(problem: Problem, constants: Constants, carry: Carry) -> Carry:
     status = jnp.select(list(outcomes.values()), list(map(int, outcomes)), int(Status.RUNNING))
     return Carry(
         candidate=replace(candidate, cache=None),
-        kept=select(keep, fixed_point_state(tried), carry.kept),
+        kept=choose(keep, fixed_point_state(tried), carry.kept),
         checkpoint=None if carry.checkpoint is None else tried,
         objective=objective,
         trace=carry.trace.at[carry.num_tried].set(objective),
@@ -145,7 +146,7 @@ def finish(problem: Problem, constants: Constants, carry: Carry) -> Fit:
     """The result so far. A search that is still running counts as interrupted."""
     params = problem.model.finalize(carry.kept, problem.data)
     arrays = jax.tree.leaves(eqx.filter(params, eqx.is_inexact_array))
-    finite = jnp.array([jnp.isfinite(array).all() for array in arrays]).all()
+    finite = jnp.isfinite(ravel_pytree(arrays)[0]).all()
     status = jnp.where(carry.status == Status.RUNNING, Status.INTERRUPTED, carry.status)
     status = jnp.where(finite, status, jnp.maximum(status, Status.NON_FINITE))
     tried = jnp.arange(len(carry.trace)) < carry.num_tried

@@ -21,6 +21,14 @@ def symmetric(matrices: Float[Array, "*batch size size"]) -> Float[Array, "*batc
     return (matrices + matrices.mT) / 2
 
 
+def definite_inverse(
+    matrices: Float[Array, "*batch size size"],
+) -> Float[Array, "*batch size size"]:
+    """Of positive definite matrices. With no pivots, it takes half the kernels of `inv`."""
+    identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
+    return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(matrices), True), identity)
+
+
 def restricted(
     curvature: Float[Array, "size size *stack"], free: Float[Array, "size *stack"]
 ) -> Array:

@@ -98,6 +98,11 @@ def select[Tree](condition: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) 
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def choose[Tree](condition: Bool[Array, ""], if_true: Tree, if_false: Tree) -> Tree:
+    """The same as `select`, for trees of many leaves. It compiles no kernel for each."""
+    return jax.lax.cond(condition, lambda: if_true, lambda: if_false)
+
+
 @jax.custom_batching.custom_vmap
 def in_any_lane(condition: Bool[Array, ""]) -> Bool[Array, ""]:
     """Whether the condition holds in any lane of the enclosing `vmap`s.

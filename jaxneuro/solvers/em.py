@@ -19,7 +19,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.numerics.tracing import select
+from jaxneuro.numerics.tracing import choose
 from jaxneuro.solvers.line_search import rounding
 from jaxneuro.solvers.protocol import Info, Solver, State
 from jaxneuro.solvers.stopping import Monitor, observe, start_monitor
@@ -80,7 +80,7 @@ class EM(Solver):
             momentum, stepped = self._extrapolated(momentum, state, stepped, accepted)
         keep = accepted if info.keep is None else accepted & info.keep
         info = Info(objective, None, jnp.where(accepted, remaining, jnp.inf), keep, stalled)
-        return stepped, (select(accepted, updated, monitor), momentum), info
+        return stepped, (choose(accepted, updated, monitor), momentum), info
 
     def _extrapolated(
         self, momentum: Momentum, tried: State, stepped: State, accepted: Bool[Array, ""]
@@ -96,5 +96,5 @@ class EM(Solver):
         inertia = jnp.maximum(streak - 1, 0) / (jnp.abs(streak) + 2)
         ahead = self.from_coordinates(unravel(end + inertia * (end - previous)), stepped)
         stepped = replace(stepped, cache=None)
-        momentum = Momentum(streak, select(accepted, stepped, momentum.plain))
-        return momentum, select(momentum.in_use, replace(stepped, params=ahead), momentum.plain)
+        momentum = Momentum(streak, choose(accepted, stepped, momentum.plain))
+        return momentum, choose(momentum.in_use, replace(stepped, params=ahead), momentum.plain)

@@ -10,11 +10,12 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.moments import fingerprints
-from jaxneuro.numerics.tracing import in_any_lane, select
+from jaxneuro.numerics.tracing import choose, in_any_lane, select
 from jaxneuro.solvers.protocol import Info, Solver, State
 
 _WARMUP_STEPS = 30
@@ -85,9 +86,9 @@ class StochasticGradient(Solver):
         for_line_searches = {"value": value, "grad": clipped, "value_fn": lambda w: loss(w)[0]}
         updates, after = optimizer.update(clipped, before, weights, **for_line_searches)
 
-        finite = jnp.isfinite(value + optax.tree.norm(gradient) + optax.tree.sum(updates))
+        finite = jnp.isfinite(value + ravel_pytree((gradient, updates))[0].sum())
         proposed = optax.apply_updates(weights, updates), tuple(jax.tree.leaves(after))
-        weights, moments = select(finite, proposed, (weights, trainer.moments))
+        weights, moments = choose(finite, proposed, (weights, trainer.moments))
         # The steps jitter by several percent in rate, and their running average does not.
         share = jnp.maximum(10 / (trainer.step + 10), 1 / _AVERAGED_STEPS)
         skipped = trainer.num_skipped + ~finite
@@ -99,7 +100,7 @@ class StochasticGradient(Solver):
     ) -> tuple[State, None, Info]:
         state, info = self._validated(state, data)
         # A run that has ended stays as it is, even if it is resumed.
-        return select(info.remaining == 0, state, model.step(state, data)[0]), None, info
+        return choose(info.remaining == 0, state, model.step(state, data)[0]), None, info
 
     def fixed_point(self, model: Any, state: State, data: Trials) -> tuple[State, Info]:
         raise TypeError(

@@ -15,7 +15,7 @@ from jaxneuro.latents.linear_dynamics.prior import DynamicsChange
 from jaxneuro.latents.linear_dynamics.smoother import Chain, Moments
 from jaxneuro.latents.linear_dynamics.stationary import Square
 from jaxneuro.numerics import stacks
-from jaxneuro.numerics.linear import inverse_factor, restricted, symmetric
+from jaxneuro.numerics.linear import definite_inverse, inverse_factor, restricted, symmetric
 
 # Crowded towards zero, where slow latents have their power.
 _EDGES = np.pi * np.linspace(0, 1, 25) ** 3
@@ -138,14 +138,19 @@ def dynamics_scoring(
     is_free = jnp.concatenate([free.dynamics.ravel(), free.dynamics_noise.ravel()])
     factor = inverse_factor(restricted(information, is_free))
 
-    of_drive = jnp.linalg.inv(resolved_at_rest + identity / jnp.sqrt(num_bins))
-    of_start = jnp.linalg.inv(
-        moments.resolved[0] / num_trials + jnp.sqrt((1 + pseudo_counts) / num_trials) * identity
+    of_drive, of_start = definite_inverse(
+        jnp.stack(
+            [
+                resolved_at_rest + identity / jnp.sqrt(num_bins),
+                (moments.resolved[0] + jnp.sqrt((1 + pseudo_counts) * num_trials) * identity)
+                / num_trials,
+            ]
+        )
     )
     regressors = jnp.concatenate([in_trial, data.inputs])
     products = stacks.summed_outer(regressors, regressors)
     products += jnp.diag(jnp.append(1, data.input_precision) + 1e-4 * jnp.diagonal(products))
-    by_regressor = jnp.linalg.inv(restricted(products, free.drive[0]))
+    by_regressor = definite_inverse(restricted(products, free.drive[0]))
 
     def apply(gradient: DynamicsChange) -> DynamicsChange:
         joint = jnp.stack([gradient.dynamics, gradient.dynamics_noise])

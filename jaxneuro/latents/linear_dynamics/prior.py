@@ -169,7 +169,9 @@ def expected_gradient(
     """Of E[log p(latents)] under a posterior. Each term is white noise times its regressor."""
     first, later = moments.noise[:, 0], moments.noise[:, 1:]
     by_input = stacks.summed_outer(later, inputs[:, 1:])
-    by_input += jnp.linalg.solve(chain.initial_root[..., 0].T, first @ inputs[:, 0].T)
+    by_input += jax.scipy.linalg.solve_triangular(
+        chain.initial_root[..., 0].T, first @ inputs[:, 0].T
+    )
     return DynamicsChange(
         stacks.summed_outer(later, moments.mean[:, :-1]) + moments.noise_by_state,
         jnp.column_stack([later.sum((1, 2)), by_input]),

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxneuro.models.gpfa.observations import GaussianData
+from jaxneuro.numerics.linear import definite_inverse
 from jaxneuro.numerics.moments import dominant_timescales
 from jaxneuro.numerics.sampling import draw
 
@@ -37,13 +38,13 @@ def starting_factors(
 
     def regression(loadings: Array, noise: Array, prior: float) -> tuple[Array, Array]:
         scaled = loadings / noise[:, None]
-        covariance = jnp.linalg.inv(prior * jnp.eye(num_latents) + scaled.T @ loadings)
+        covariance = definite_inverse(prior * jnp.eye(num_latents) + scaled.T @ loadings)
         return scaled @ covariance, covariance
 
     def factor_step(_: int, factors: tuple[Array, Array]) -> tuple[Array, Array]:
         weights, covariance = regression(*factors, 1.0)
         cross = same @ weights
-        loadings = cross @ jnp.linalg.inv(covariance + weights.T @ cross)
+        loadings = cross @ definite_inverse(covariance + weights.T @ cross)
         return loadings, jnp.maximum(1 - (loadings * cross).sum(1), 0.1)
 
     start = (loadings, jnp.maximum(1 - (loadings**2).sum(1), 0.3))
