@@ -10,6 +10,8 @@ from cases import BIN_WIDTH, assert_close, kernel_matrix, named, sample
 from scipy import linalg, optimize, signal, stats
 
 import jaxneuro as jn
+from jaxneuro.latents.gaussian_process import posteriors
+from jaxneuro.latents.gaussian_process.filtering import Evidence
 from jaxneuro.models.gpfa import variational
 
 RNG = np.random.default_rng(0)
@@ -151,6 +153,36 @@ def test_independent_latents_change_a_fit_little_and_inference_not_at_all(deviat
     errors = np.asarray(rough.params.loadings - exact.params.loadings)
     assert np.linalg.norm(errors) < 0.1 * np.linalg.norm(loadings)
     assert_close(found, expected, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "num_bins", [9, pytest.param(70, marks=pytest.mark.slow)], ids=["dense", "filter"]
+)
+def test_both_posteriors_of_a_gaussian_process_match_dense_algebra(num_bins, float64):
+    rng, timescales = np.random.default_rng(0), np.array([1.5, 6.0])
+    loadings = rng.normal(size=(num_bins, 3, 2)) * (rng.random((num_bins, 1, 1)) > 0.2)
+    precisions, shifts = loadings.mT @ loadings, loadings.sum(1) * rng.normal(size=(num_bins, 1))
+    evidence = Evidence(shifts[None], precisions[None], np.ones((1, num_bins), bool))
+
+    def prior_of(timescales):
+        rows = zip(timescales, np.eye(2), strict=True)
+        return sum(np.kron(kernel_matrix(each, num_bins, 1), np.diag(row)) for each, row in rows)
+
+    inverse = np.linalg.inv(prior_of(timescales))
+    mean = np.linalg.solve(inverse + linalg.block_diag(*precisions), shifts.ravel())
+    for condition, kept in ((posteriors.exact, 1), (posteriors.factorized, np.eye(2))):
+        covariance = np.linalg.inv(inverse + linalg.block_diag(*(precisions * kept)))
+
+        def divergence(factors, covariance=covariance):
+            prior = prior_of(timescales * np.exp(factors))
+            ratio = np.linalg.solve(prior, covariance)
+            squares = mean @ np.linalg.solve(prior, mean)
+            return (squares + np.trace(ratio) - len(mean) - np.linalg.slogdet(ratio)[1]) / 2
+
+        gradient = [(divergence(-step) - divergence(step)) / 2e-5 for step in 1e-5 * np.eye(2)]
+        marginals = np.einsum("titj->tij", covariance.reshape(num_bins, 2, num_bins, 2))
+        expected = mean.reshape(1, -1, 2), marginals[None], divergence(0), np.array(gradient)
+        assert_close(jax.jit(condition)(timescales, evidence), expected, atol=1e-5)
 
 
 def test_what_only_one_family_has_is_refused_in_the_others():

@@ -104,4 +104,4 @@ def _root(precision: Float[Array, "latent latent"]) -> Float[Array, "latent late
     """A rounding's worth of precision lets latents that nothing observes be whitened too."""
     eps, size = jnp.finfo(precision.dtype).eps, len(precision)
     jitter = eps * jnp.diag(size * jnp.diagonal(precision) + eps)
-    return jnp.sqrt(precision + jitter) if size == 1 else jnp.linalg.cholesky(precision + jitter)
+    return jnp.linalg.cholesky(precision + jitter)
