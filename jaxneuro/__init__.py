@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxneuro import datasets
 from jaxneuro.data.arrays import trials
-from jaxneuro.data.operations import concatenate
+from jaxneuro.data.joining import concatenate
 from jaxneuro.data.resampling import resample
 from jaxneuro.data.trials import Trials
 from jaxneuro.evaluation.comparison import Comparison, compare

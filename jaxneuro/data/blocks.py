@@ -1,25 +1,27 @@
 """Make new trials out of parts of old ones."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxneuro.data.overlap import TICKS_PER_BIN
-from jaxneuro.data.trials import Trials
 from jaxneuro.numerics.tracing import array_module, is_traced, on_host, to_device, to_host
 
+if TYPE_CHECKING:
+    from jaxneuro.data.trials import Trials
 
-def known_lengths(data: Trials) -> Int[np.ndarray, " trial"]:
+
+def known_lengths(data: "Trials") -> Int[np.ndarray, " trial"]:
     """Each trial's length, or the most that it can be where lengths are traced."""
     if data.ragged_lengths is None or is_traced(data.ragged_lengths):
         return np.full(data.num_trials, data.num_bins)
     return to_host(data.ragged_lengths).astype(np.int64)
 
 
-def cut_into_blocks(data: Trials, num_blocks: Int[np.ndarray, " trial"]) -> Trials:
+def cut_into_blocks(data: "Trials", num_blocks: Int[np.ndarray, " trial"]) -> "Trials":
     """Cut each trial into this many blocks, equal to within a bin. Each block is a new trial."""
     edges = [
         np.arange(number + 1) * length // max(number, 1)
@@ -34,7 +36,7 @@ def cut_into_blocks(data: Trials, num_blocks: Int[np.ndarray, " trial"]) -> Tria
     return blocks
 
 
-def take_padded(data: Trials, rows: Int[np.ndarray, " kept"], num_trials: int) -> Trials:
+def take_padded(data: "Trials", rows: Int[np.ndarray, " kept"], num_trials: int) -> "Trials":
     """These trials, then as many trials of length 0 as make up `num_trials`."""
     xp, spare = array_module(rows), (0, num_trials - len(rows))
     sources = xp.pad(rows, spare, "edge")
@@ -43,12 +45,12 @@ def take_padded(data: Trials, rows: Int[np.ndarray, " kept"], num_trials: int) -
 
 
 def stretches(
-    data: Trials,
+    data: "Trials",
     sources: Int[np.ndarray, " stretch"],
     starts: Int[np.ndarray, " stretch"],
     lengths: Int[np.ndarray, " stretch"],
     num_bins: int,
-) -> Trials:
+) -> "Trials":
     """Ragged trials, each of them `lengths` bins of trial `sources` from bin `starts`."""
     xp = array_module(data, sources)
     if data.ragged_lengths is not None:
@@ -85,7 +87,7 @@ def stretches(
     )
 
 
-def keep_entries(data: Trials, kept: Bool[np.ndarray, "#trial time 1"]) -> Trials:
+def keep_entries(data: "Trials", kept: Bool[np.ndarray, "#trial time 1"]) -> "Trials":
     """The same trials, with all other bins missing."""
     xp = array_module(data, kept, observed := data.observed)
     mask = xp.asarray(on_host(observed)) & kept

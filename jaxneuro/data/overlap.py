@@ -4,12 +4,16 @@ Their starts are whole ticks of a clock that skips the time between trials. That
 bits, so it passes through `jit`, where labels do not.
 """
 
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxneuro.numerics.tracing import array_module, is_traced, to_device
+
+if TYPE_CHECKING:
+    from jaxneuro.data.trials import Trials
 
 TICKS_PER_BIN = 64
 MAX_BINS = 2**31 // TICKS_PER_BIN // 2
@@ -60,3 +64,13 @@ def repeated_bins(
     reach = np.pad(np.maximum.accumulate(firsts + TICKS_PER_BIN * sizes)[:-1], (1, 0))
     repeated = np.minimum((reach - firsts - _SLACK) / TICKS_PER_BIN, sizes)
     return np.arange(num_bins) < repeated[order.argsort(), None]
+
+
+def noting_overlap(data: "Trials") -> "Trials":
+    """The same trials, with any overlap that their labels show."""
+    if data.labels is None or not data.labels.on_one_clock:
+        return data
+    starts = (data.labels.start_times - data.labels.start_times.min()) / data.bin_width
+    ranks = np.unique(data.labels.recordings, return_inverse=True)[1]
+    starts += ranks * np.ceil(starts.max() + data.num_bins)
+    return replace(data, overlap_starts=starts_if_overlapping(starts, data.lengths, data.num_bins))

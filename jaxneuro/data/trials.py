@@ -1,17 +1,19 @@
 """`Trials`: binned activity, as every model takes it."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
+from jaxneuro.data import operations
 from jaxneuro.data.checks import positions_of
 from jaxneuro.data.inputs import Origin, aligned_inputs
 from jaxneuro.data.labels import Labels, Table
-from jaxneuro.data.overlap import starts_if_overlapping
+from jaxneuro.data.overlap import noting_overlap
+from jaxneuro.data.packing import ExposurePattern
 from jaxneuro.data.resampling import on_bins
 from jaxneuro.data.signals import to_pynapple
 from jaxneuro.numerics.tracing import (
@@ -25,8 +27,6 @@ from jaxneuro.numerics.tracing import (
 
 _LEAVES = ("counts", "inputs", "mask", "ragged_lengths", "partial_exposure", "overlap_starts")
 _STATIC = ("bin_width", "real_valued", "exposure_pattern", "input_origin", "standardized_inputs")
-
-type ExposurePattern = Literal["steady", "ends", "any"]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -216,24 +216,24 @@ class Trials:
 
         For example, `select_trials(side="left", contrast=[0.5, 1], delay=lambda d: d > 0.4)`.
         """
-        return _operations().select_trials(self, columns)
+        return operations.select_trials(self, columns)
 
     def window(self, start: Any = None, stop: Any = None) -> "Trials":
         """The whole bins between two times: from the event, or else from each trial's start."""
-        return _operations().window(self, self.known_labels().offsets, start, stop)
+        return operations.window(self, self.known_labels().offsets, start, stop)
 
     def between(self, start: Any = None, stop: Any = None) -> "Trials":
         """The whole bins between two times on the recording's clock, and the trials with any."""
-        part = _operations().window(self, self.known_labels().start_times, start, stop)
+        part = operations.window(self, self.known_labels().start_times, start, stop)
         return part[np.asarray(part.lengths) > 0]
 
     def rebin(self, bin_width: Any) -> "Trials":
         """Coarser bins, as binning would give. Counts add up; inputs and real values average."""
-        return _operations().rebin(self, bin_width)
+        return operations.rebin(self, bin_width)
 
     def hide(self, hidden: Any) -> "Trials":
         """Mark more entries as missing: `(trial, time)`, or what broadcasts against `counts`."""
-        return _operations().hide(self, hidden)
+        return operations.hide(self, hidden)
 
     def to_pynapple(self, values: Any = None) -> Any:
         """The counts, or any `(trial, time, ...)` result, as a series at the bins' centres.
@@ -289,22 +289,6 @@ class Trials:
             "real-valued": self.real_valued,
         }
         return f"Trials({', '.join(parts + [note for note, holds in notes.items() if holds])})"
-
-
-def noting_overlap(data: Trials) -> Trials:
-    """The same trials, with any overlap that their labels show."""
-    if data.labels is None or not data.labels.on_one_clock:
-        return data
-    starts = (data.labels.start_times - data.labels.start_times.min()) / data.bin_width
-    ranks = np.unique(data.labels.recordings, return_inverse=True)[1]
-    starts += ranks * np.ceil(starts.max() + data.num_bins)
-    return replace(data, overlap_starts=starts_if_overlapping(starts, data.lengths, data.num_bins))
-
-
-def _operations() -> Any:
-    from jaxneuro.data import operations  # It builds Trials, so it cannot be imported first.
-
-    return operations
 
 
 def _take(values: Any, positions: Any, axis: int) -> Any:

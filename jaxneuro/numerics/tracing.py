@@ -98,7 +98,7 @@ def select[Tree](condition: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) 
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def choose[Tree](condition: Bool[Array, ""], if_true: Tree, if_false: Tree) -> Tree:
+def choose[Tree](condition: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) -> Tree:
     """The same as `select`, for trees of many leaves. It compiles no kernel for each."""
     return jax.lax.cond(condition, lambda: if_true, lambda: if_false)
 

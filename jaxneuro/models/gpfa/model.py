@@ -75,7 +75,7 @@ class GPFA(ContinuousModel):
     def solver(self) -> Solver:
         if self._is_gaussian:
             return QuasiNewton(history=8, window=0, max_steps=1000, tol=1e-7)
-        return QuasiNewton(max_steps=1000, tol=1e-6)
+        return QuasiNewton(max_steps=1000, tol=1e-5)
 
     def check(self, data: Trials, params: Any = None) -> None:
         super().check(data, params)
