@@ -161,7 +161,7 @@ def test_gradients_reach_frozen_values(name, frozen, float64):
         ),
         (lambda: jn.PoissonHMM(2, frozen={"initial": [1, 1]}), "not probabilities that sum to 1"),
         (lambda: jn.GLM(frozen={"bias": np.full(6, np.nan)}), "bias in frozen is not finite"),
-        (lambda: jn.GLM(frozen={"weights": np.ones((3, 6))}), r"\(weight, neuron\) = \(2, 6\)"),
+        (lambda: jn.GLM(frozen={"weights": np.ones((3, 6))}), r"frozen.weights .* need \(2, 6\)"),
         (lambda: jn.PoissonMixture(2, frozen={"rates": np.ones((2, 5))}), r"= \(2, 6\)"),
     ],
 )

@@ -1,5 +1,6 @@
 """How a linear predictor becomes a distribution of what is recorded. Each family is one file."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +22,16 @@ FAMILIES: dict[str, Likelihood] = {
 
 def likelihood_of(family: Any, bin_width: float = 1.0, link: str = "exp") -> Likelihood:
     """What a model's `family=` stands for, in bins of this width."""
-    likelihood = FAMILIES.get(family) if isinstance(family, str) else family
-    if not isinstance(likelihood, Likelihood):
+    if isinstance(family, Likelihood):
+        return replace(family, bin_width=bin_width, link=link)
+    if not (isinstance(family, str) and family in FAMILIES):
         raise ValueError(
             f"family must be one of {tuple(FAMILIES)}, or a jn.Likelihood, not {family!r}."
         )
-    return replace(likelihood, bin_width=bin_width, link=link)
+    return _named(family, bin_width, link)
+
+
+@functools.lru_cache
+def _named(family: str, bin_width: float, link: str) -> Likelihood:
+    """Every call of a model checks its family, and a module is slow to build."""
+    return replace(FAMILIES[family], bin_width=bin_width, link=link)

@@ -92,7 +92,7 @@ class ClassicalModel(Model):
 
     def check_params(self, params: Any) -> None:
         super().check_params(params)
-        for name, needed in self._optional().items():
+        for name, needed in self._optional.items():
             if (getattr(params, name) is not None) != needed:
                 raise ValueError(
                     f"This model {'needs' if needed else 'has no use for'} params.{name}."
@@ -109,12 +109,13 @@ class ClassicalModel(Model):
         num_inputs = 0 if data.inputs is None else data.inputs.shape[-1]
         return own | {"neuron": data.num_neurons, "feature": num_inputs}
 
+    @property
     def _optional(self) -> dict[str, bool]:
         """The parameters that depend on settings, and whether this model has each."""
         return {}
 
     def _check_names(self, names: Any) -> None:
-        known = [name for name in self.parameters if self._optional().get(name, True)]
+        known = [name for name in self.parameters if self._optional.get(name, True)]
         if unknown := [name for name in names if name not in known]:
             raise ValueError(
                 f"Cannot freeze {unknown[0]!r}. The parameters are {', '.join(known)}."
@@ -164,6 +165,7 @@ class LatentModel(ClassicalModel):
                 "different times from their event. Bin them with one window=(start, stop)."
             )
 
+    @property
     def _optional(self) -> dict[str, bool]:
         return {
             "covariate_weights": bool(self.covariates),

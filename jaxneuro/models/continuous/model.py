@@ -160,8 +160,9 @@ class ContinuousModel(LatentModel, LinearReadoutModel):
             "input_origin": data.input_origin if self.takes_inputs else (),
         }
 
+    @property
     def _optional(self) -> dict[str, bool]:
-        return super()._optional() | dispersion_of(self.likelihood())
+        return super()._optional | dispersion_of(self.likelihood())
 
     def _is_batch(self, params: Any) -> bool:
         return params.offset.ndim > 1

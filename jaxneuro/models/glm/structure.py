@@ -22,7 +22,6 @@ from jaxneuro.models.classical import DISPERSIONS, FAR_FROM_ZERO, ClassicalModel
 from jaxneuro.models.glm.params import GLMParams
 from jaxneuro.models.glm.placement import Group, Priors, as_priors, place, with_rows
 from jaxneuro.models.glm.priors import WeakRidge
-from jaxneuro.models.protocol import Model
 from jaxneuro.numerics.tracing import as_float
 from jaxneuro.regression.design import ChunkedDesign
 from jaxneuro.regression.history import History
@@ -124,21 +123,25 @@ class GLMStructure(ClassicalModel):
         return likelihood_of(self.family, bin_width, self.link)
 
     def check(self, data: Trials, params: Any = None) -> None:
-        Model.check(self, data, params)
+        super().check(data, params)
         groups = self.feature_groups(data)
         with_rows(self.prior, groups)
-        check_size("The number of features", groups[-1].stop if groups else 0, 0, MAX_SIDE)
+        shape = (groups[-1].stop if groups else 0, data.num_neurons)
+        check_size("The number of features", shape[0], 0, MAX_SIDE)
         check_family(self.likelihood(), data, params)
         if "bias" in self.frozen and data.input_origin:
             raise ValueError(FAR_FROM_ZERO)
-        shape = (groups[-1].stop if groups else 0, data.num_neurons)
-        if params is not None and params.weights.shape != shape:
-            sizes = {group.name: group.stop - group.start for group in groups}
-            raise ValueError(
-                f"params.weights has shape {params.weights.shape}, but this model and data need "
-                f"{shape}, for features {sizes}. Give data the inputs of the fit, with with_inputs."
-            )
-        super().check(data, params)
+        for owner, arrays in {
+            "frozen": self.frozen,
+            "params": vars(params) if params else {},
+        }.items():
+            if "weights" in arrays and arrays["weights"].shape != shape:
+                sizes = {group.name: group.stop - group.start for group in groups}
+                raise ValueError(
+                    f"{owner}.weights has shape {arrays['weights'].shape}, but this model and data "
+                    f"need {shape}, for features {sizes}. Give data the inputs of the fit, with "
+                    "with_inputs."
+                )
 
     def freeze(self, params: Any, *names: str) -> Self:
         """This model, with the named parameters held at their values in `params`."""
@@ -159,12 +162,9 @@ class GLMStructure(ClassicalModel):
                 "Give each model its own fit."
             )
 
+    @property
     def _optional(self) -> dict[str, bool]:
         return dispersion_of(self.likelihood()) | {"mean_counts": self.has_history}
-
-    def _sizes(self, data: Trials) -> dict[str, int]:
-        groups = self.feature_groups(data)
-        return super()._sizes(data) | {"weight": groups[-1].stop if groups else 0}
 
     def feature_groups(self, data: Trials) -> tuple[Group, ...]:
         """The name and rows of each group of `params.weights`."""
