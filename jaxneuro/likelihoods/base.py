@@ -127,7 +127,7 @@ class Likelihood(eqx.Module):
 
     def expected_mean(self, location: Entries, variance: Entries) -> Entries:
         """E[mean(z)]."""
-        return _expectation(self.mean, location, variance)
+        return expectation(self.mean, location, variance)
 
     def expected_variance(
         self, location: Entries, variance: Entries, log_dispersion: Any
@@ -139,7 +139,7 @@ class Likelihood(eqx.Module):
             mean = self.mean(predictor)
             return self.variance(mean, log_dispersion) + (mean - center) ** 2
 
-        return _expectation(total, location, variance)
+        return expectation(total, location, variance)
 
     def expected_log_prob(
         self,
@@ -151,7 +151,7 @@ class Likelihood(eqx.Module):
     ) -> Entries:
         """E[log p(value | z)]."""
         reference = jax.lax.stop_gradient(self.mean(location))
-        return self.constant(values, exposure, reference) + _expectation(
+        return self.constant(values, exposure, reference) + expectation(
             lambda z: self.log_ratio(values, exposure, reference, z, log_dispersion),
             location,
             variance,
@@ -168,10 +168,10 @@ class Likelihood(eqx.Module):
         """E[∂ log p / ∂z] and E[−∂² log p / ∂z²], which make the sites."""
         one = jnp.ones(())
         first = _derivative(lambda z: self.log_ratio(values, exposure, one, z, log_dispersion))
-        return _expectation(lambda z: (first(z), -_derivative(first)(z)), location, variance)
+        return expectation(lambda z: (first(z), -_derivative(first)(z)), location, variance)
 
 
-def _expectation(function: Callable[[Entries], Any], location: Entries, variance: Entries) -> Any:
+def expectation(function: Callable[[Entries], Any], location: Entries, variance: Entries) -> Any:
     """Of a function of a Gaussian, by quadrature. One node at a time needs no more memory."""
     deviation = safe_sqrt(jnp.maximum(variance, 0))
 

@@ -1,13 +1,14 @@
 """count ~ Poisson(gain × exposure × mean), with gain ~ Ga(dispersion, dispersion) in each bin."""
 
 import math
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxneuro.likelihoods.base import Entries, Likelihood
+from jaxneuro.likelihoods.base import Entries, Likelihood, expectation
 from jaxneuro.numerics.densities import log_rising_ratio, poisson_log_pmf, positive
 from jaxneuro.numerics.sampling import sample_poisson
 
@@ -64,10 +65,38 @@ class NegativeBinomial(Likelihood):
         predictor: Entries,
         log_dispersion: Any,
     ) -> Entries:
-        log_gain = self.log_intensity(predictor) - jnp.log(reference)
-        dispersion, expected = jnp.exp(log_dispersion), exposure * reference
-        spread = (values + dispersion) * jnp.log1p(expected * jnp.exp(log_gain) / dispersion)
-        return values * log_gain + expected - spread + log_rising_ratio(dispersion, values)
+        dispersion = jnp.exp(log_dispersion)
+        terms = self._of_predictor(values, exposure, reference, predictor, dispersion)
+        return terms + log_rising_ratio(dispersion, values)
 
     def expected_mean(self, location: Entries, variance: Entries) -> Entries:
         return self.mean(location + variance / 2)
+
+    def expected_log_prob(
+        self,
+        values: Entries,
+        exposure: Entries,
+        location: Entries,
+        variance: Entries,
+        log_dispersion: Any,
+    ) -> Entries:
+        """Only the cheap terms depend on the predictor, so only they are integrated."""
+        reference, dispersion = jax.lax.stop_gradient(self.mean(location)), jnp.exp(log_dispersion)
+        terms = partial(self._of_predictor, values, exposure, reference, dispersion=dispersion)
+        rest = self.constant(values, exposure, reference) + log_rising_ratio(dispersion, values)
+        return expectation(terms, location, variance) + rest
+
+    def _of_predictor(
+        self,
+        values: Entries,
+        exposure: Entries,
+        reference: Entries,
+        predictor: Entries,
+        dispersion: Array,
+    ) -> Entries:
+        log_gain, expected = (
+            self.log_intensity(predictor) - jnp.log(reference),
+            exposure * reference,
+        )
+        spread = (values + dispersion) * jnp.log1p(expected * jnp.exp(log_gain) / dispersion)
+        return values * log_gain + expected - spread
