@@ -17,7 +17,17 @@ jax.config.update("jax_disable_most_optimizations", True)
 
 
 # Each of these compiles a whole fit afresh, or its gradient.
-RECOMPILING = ("gradients_match", "vmap_equals", "extreme_counts", "idle_masks", "leave_rates_unb")
+RECOMPILING = (
+    "gradients_match",
+    "vmap_equals",
+    "extreme_counts",
+    "idle_masks",
+    "leave_rates_unb",
+    "float32_agrees",
+    "summed_out",
+    "units_and_origins",
+    "inputs_are_used",
+)
 # For a variant, these too. They try the driver more than the blocks that make it one.
 EXHAUSTIVE = (
     "unrolled",

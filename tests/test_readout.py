@@ -102,7 +102,7 @@ def slow(*values):
         ("mixture-em", "rates"),
         slow("hmm", "transitions initial"),
         slow("hmm-effects", "covariate_weights rates"),
-        ("glm", "weights"),
+        slow("glm", "weights"),
         slow("glm", "bias"),
         slow("glm-gaussian", "noise weights"),
         slow("gpfa", "timescales offset"),
@@ -170,7 +170,7 @@ def test_values_that_cannot_be_frozen_are_named(build, message):
         jn.fit(build(), Recording(np.ones(SHAPE)).trials())
 
 
-@pytest.mark.parametrize("name", ["gpfa", "plds", "lfads"])
+@pytest.mark.parametrize("name", ["gpfa", slow("plds"), slow("lfads")])
 def test_trajectories_are_the_shared_activity_along_orthonormal_axes(name):
     case = named(name)
     model, params = case.model, jax.device_get(case.truth())
