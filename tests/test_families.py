@@ -130,12 +130,15 @@ def test_poisson_gpfa_infers_the_best_gaussian():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("deviation", [0.4, 0.8])
-def test_independent_latents_change_a_fit_little_and_inference_not_at_all(deviation, monkeypatch):
-    """With long gaps, and with rates that span three orders of magnitude."""
+@pytest.mark.parametrize(("deviation", "overlap"), [(0.4, 0), (0.8, 0), (0.4, 0.4)])
+def test_independent_latents_change_a_fit_little_and_inference_not_at_all(
+    deviation, overlap, monkeypatch
+):
+    """With long gaps, loadings that are alike, and rates over three orders of magnitude."""
     model, observed = jn.GPFA(2, family="poisson"), np.ones((60, 50, 30), bool)
     observed[::2, 10:35] = False
     loadings = deviation * np.random.default_rng(0).normal(size=(30, 2))
+    loadings = loadings @ [[1, overlap], [0, np.sqrt(1 - overlap**2)]]
     truth = jn.GPFAParams(loadings, np.full(30, 2.0), None, [0.06, 0.3], bin_width=0.02)
     like = jn.trials(np.zeros(observed.shape), bin_width=0.02, observed=observed)
     _, data = model.sample(truth, key=jax.random.key(0), like=like)

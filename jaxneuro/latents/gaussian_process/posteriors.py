@@ -63,6 +63,20 @@ def factorized(timescales: Timescales, evidence: Evidence) -> GPPosterior:
     return posterior._replace(covariance=posterior.covariance[..., None] * identity)
 
 
+def independence_cost(
+    timescales: Timescales,
+    precision: Float[Array, "latent latent"],
+    in_trial: Bool[Array, "trial time"],
+) -> Float[Array, ""]:
+    """KL(factorized ‖ exact), where every bin has this precision."""
+    shifts = jnp.zeros((*in_trial.shape, len(timescales)))
+    whole, diagonal = jax.lax.map(
+        lambda each: inference.log_normalizer(timescales, Evidence(shifts, each, in_trial)),
+        jnp.stack([precision, jnp.diag(jnp.diagonal(precision))]),
+    )
+    return whole - diagonal
+
+
 def _log_normalizer(
     log_timescales: Array, shifts: Latents, precisions: Array, in_trial: Array
 ) -> Array:

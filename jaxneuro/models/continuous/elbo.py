@@ -153,6 +153,10 @@ class ELBO(Objective):
     def log_prior(self, point: Any) -> Float[Array, ""]:
         return self.log_readout_prior(point, point.prior.covariance)
 
+    def parameter_terms(self, point: Any) -> Float[Array, ""]:
+        """Those of the objective that involve no posterior."""
+        return self.log_prior(point)
+
     def log_readout_prior(self, point: Any, covariance: Float[Array, "latent latent"]) -> Array:
         """Weak, and for latents of this covariance."""
         loadings, offset, logs = point.loadings, point.offset, self.likelihood.log_dispersion(point)
@@ -190,7 +194,7 @@ class ELBO(Objective):
             None if logs is None else jax.grad(expected_log_prob)(logs).ravel(),
         )
         log_prior, prior_gradient = jax.value_and_grad(
-            lambda change: self.log_prior(self.moved(point, change))
+            lambda change: self.parameter_terms(self.moved(point, change))
         )(self.no_change(point))
         gradient = jax.tree.map(
             lambda a, b, free: (a + b) * free, elbo_gradient, prior_gradient, self.free(point)

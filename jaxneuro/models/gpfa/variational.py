@@ -7,14 +7,15 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxneuro.latents.gaussian_process.posteriors import independence_cost
 from jaxneuro.latents.gaussian_process.prior import GPMoments, GPSmoother
 from jaxneuro.latents.gaussian_process.spectrum import loading_scoring
 from jaxneuro.latents.sites import Emissions
-from jaxneuro.models.continuous.elbo import ELBO, Change, Expansion
+from jaxneuro.models.continuous.elbo import ELBO, Change, Expansion, deviations
 from jaxneuro.models.gpfa.params import GPFAParams
 from jaxneuro.numerics import stacks
 
-_MOST_EXACT = 2**19  # Of bins × latents³.
+_MOST_EXACT = 2**22  # Of bins × latents³.
 
 
 def factorized_if_large(smoother: GPSmoother) -> GPSmoother:
@@ -29,6 +30,23 @@ class GPFAObjective(ELBO):
     def blocks(self, point: GPFAParams) -> tuple[GPSmoother, Emissions]:
         smoother, emissions = super().blocks(point)
         return factorized_if_large(smoother), emissions
+
+    def parameter_terms(self, point: GPFAParams) -> Float[Array, ""]:
+        """Independence costs the ELBO more the more alike two latents' loadings are.
+
+        Left alone, that would turn the loadings orthogonal and mix the timescales. So it is added
+        back, as it would be if each neuron were always as informative as at its mean rate.
+        """
+        if not self.blocks(point)[0].factorized:
+            return self.log_prior(point)
+        exposure, logs = self.observations.exposure, self.likelihood.log_dispersion(point)
+        _, means = deviations(self.observations, self.likelihood)
+        num_used = exposure.any(0).sum()
+        information = self.likelihood.information(means, None if logs is None else logs.ravel())
+        information *= exposure.sum((1, 2)) / num_used
+        precision = point.loadings.T @ (point.loadings * information[:, None])
+        cost = independence_cost(point.timescales_in_bins, precision, self.in_trial)
+        return self.log_prior(point) + cost * num_used / self.in_trial.sum()
 
     def free_in_prior(self, point: GPFAParams) -> Float[Array, " latent"]:
         return jnp.full(point.timescales.shape, float("timescales" not in self.frozen))

@@ -27,11 +27,12 @@ from jaxneuro.models.states.base import StateModel, StateParams, StatePosterior,
 from jaxneuro.models.states.emissions import Baseline
 from jaxneuro.models.states.intervals import state_intervals
 from jaxneuro.models.states.seeding import seed_rates, window_length
-from jaxneuro.numerics.densities import dirichlet_log_density
+from jaxneuro.numerics.densities import dirichlet_log_density, positive
 from jaxneuro.numerics.tracing import as_float, is_traced, to_device
 
 _SEED_BINS = 8
 _SEED_ENTRIES = 1024  # Few neurons get longer windows, which cost no more.
+_NUM_ORDERS = 128
 
 
 class HMMParams(StateParams):
@@ -125,7 +126,25 @@ class PoissonHMM(StateModel):
         # A state that lasts for fewer bins than its window could not be told from the others.
         switching = 0.2 / jnp.maximum(window_length(data, baseline, longest) / _SEED_BINS, 1)
         transitions = (1 - switching) * jnp.eye(self.num_states) + switching / self.num_states
-        return HMMParams(rates, jnp.ones(self.num_states), transitions, bin_width=data.bin_width)
+        initial = jnp.full(self.num_states, 1 / self.num_states)
+        seeded = HMMParams(rates, initial, transitions, bin_width=data.bin_width)
+        if self.frozen.keys() & {"initial", "transitions"}:
+            return replace(seeded, rates=rates[self._matching(seeded, data, key)])
+        return seeded
+
+    def _matching(self, seeded: HMMParams, data: Trials, key: PRNGKeyArray) -> Int[Array, " state"]:
+        """The order of the seeds that suits a frozen chain: that of a fit, or a random one."""
+        counts = seeded.state_prior.condition(evidence(seeded, data)[0], data).counts
+        frozen = replace(seeded, **self._held()).state_prior
+
+        def log_prob(order: Array) -> Array:
+            ordered = counts[0][order], counts[-1][order][:, order]
+            terms = [(n * jnp.log(positive(p))).sum() for n, p in zip(ordered, frozen, strict=True)]
+            return terms[0] + terms[1]
+
+        draws = jax.random.uniform(key, (_NUM_ORDERS, self.num_states), jnp.float32)
+        orders = jnp.vstack([seeded.rates.sum(1), draws]).argsort(1)
+        return orders[jax.vmap(log_prob)(orders).argmax()]
 
     def _constrained(self, params: HMMParams) -> HMMParams:
         def restricted(weights: Array, allowed: Array | None) -> Array:
