@@ -37,6 +37,13 @@ EXHAUSTIVE = (
     "clock_in_other",
     "far from zero",
 )
+# Each takes a minute or more, and the same test runs on other arguments or models.
+LONGEST = (
+    "with_and_without_inputs[lfads]",
+    "counts-unrolled-gpfa]",
+    "exposure-unrolled-gpfa]",
+    "inputs-unrolled-gpfa]",
+)
 
 
 def pytest_collection_modifyitems(items):
@@ -54,6 +61,8 @@ def pytest_collection_modifyitems(items):
             repeats &= "finite_differences" in item.name
             if repeats or any(name in item.name for name in EXHAUSTIVE):
                 item.add_marker(pytest.mark.exhaustive)
+        if any(name in item.name for name in LONGEST):
+            item.add_marker(pytest.mark.exhaustive)
         if recompiles and case.name not in ("gamma-poisson", "mixture-em"):
             item.add_marker(pytest.mark.slow)
 
