@@ -1,5 +1,5 @@
-import inspect
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +16,9 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_disable_most_optimizations", True)
 
 
+LARGE = ("glm", "gpfa", "plds", "lfads")
+# Of the shared suites, `make test` gives the large models only these.
+BASIC = ("scipy_log_densities", "recovered_from", "a_sample_keeps", "positive_even", "of_format_1")
 # Each of these compiles a whole fit afresh, or its gradient.
 RECOMPILING = (
     "gradients_match",
@@ -28,43 +31,42 @@ RECOMPILING = (
     "units_and_origins",
     "inputs_are_used",
 )
-# For a variant, these too. They try the driver more than the blocks that make it one.
-EXHAUSTIVE = (
+# For a variant, these try the driver more than the blocks that make it one.
+OF_THE_DRIVER = (
     "unrolled",
     "best_lane",
     "vmap_equals",
     "idle_masks",
     "clock_in_other",
     "far from zero",
+    "does_not_trace",
 )
-# Each takes a minute or more, and the same test runs on other arguments or models.
-LONGEST = (
-    "with_and_without_inputs[lfads]",
-    "counts-unrolled-gpfa]",
-    "exposure-unrolled-gpfa]",
-    "inputs-unrolled-gpfa]",
+# Each takes about a minute, and the same test runs on other arguments or models.
+LONGEST = re.compile(
+    r"(best_lane|with_and_without_inputs).*(gpfa|plds|lfads)|unrolled-gpfa"
+    r"|(finite_differences|float32_agrees|full_precision).*(gpfa|plds|lfads)-"
 )
 
 
 def pytest_collection_modifyitems(items):
-    """Of the shared suites, `make test` leaves out what compiles the most."""
+    """Sort the shared suites' tests by how much they compile."""
     for item in items:
         if not (case := getattr(item, "callspec", None) and item.callspec.params.get("case")):
             continue
-        recompiles = any(name in item.name for name in RECOMPILING)
-        if case.name in ("glm", "gpfa", "plds", "lfads"):
-            recompiles |= "differentiated" in inspect.getsource(item.function)
+
+        def among(names, test=item.name):
+            return any(name in test for name in names)
+
         if case.variant:
-            recompiles = "scipy_log_densities" not in item.name
-            # A count GPFA's finite differences take half a minute each, so one stands for all.
-            repeats = case.name.startswith("gpfa") and "finite_differences[counts" not in item.name
-            repeats &= "finite_differences" in item.name
-            if repeats or any(name in item.name for name in EXHAUSTIVE):
-                item.add_marker(pytest.mark.exhaustive)
-        if any(name in item.name for name in LONGEST):
-            item.add_marker(pytest.mark.exhaustive)
-        if recompiles and case.name not in ("gamma-poisson", "mixture-em"):
+            slow = "scipy_log_densities" not in item.name
+        elif case.name in LARGE:
+            slow = not among(BASIC)
+        else:
+            slow = among(RECOMPILING) and case.name not in ("gamma-poisson", "mixture-em")
+        if slow:
             item.add_marker(pytest.mark.slow)
+        if LONGEST.search(item.name) or (case.variant and among(OF_THE_DRIVER)):
+            item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture(autouse=True)
