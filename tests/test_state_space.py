@@ -10,7 +10,6 @@ from jaxneuro.latents.linear_dynamics.blocks import Cut
 from jaxneuro.latents.linear_dynamics.smoother import Chain, smooth
 from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
 from jaxneuro.numerics import stacks
-from jaxneuro.numerics.linear import inverse_factor
 
 
 def dense(dynamics, initial_root, drive, precisions, shifts):
@@ -62,13 +61,6 @@ def test_the_engine_matches_a_dense_solve(num_bins, float64):
     assert_close(found.divergence, exact["divergence"], rtol=1e-9)
     assert_close(found.noise_by_state, exact["noise_by_state"].sum(0), atol=1e-8)
     assert_close(found.resolved, exact["resolved"].sum(0), atol=1e-8)
-
-
-@pytest.mark.parametrize("size", [8, 30, 72])
-def test_the_blocked_inverse_factor_matches_scipy(size, float64):
-    matrix = np.cov(np.random.default_rng(0).normal(size=(size, 2 * size)))
-    expected = np.linalg.inv(linalg.cholesky(matrix, lower=True))
-    assert_close(jax.jit(inverse_factor)(matrix), expected, atol=1e-10)
 
 
 def test_an_accelerator_takes_about_the_root_of_the_bins_in_sequence(monkeypatch):

@@ -7,7 +7,8 @@ expectations of ∂ log p / ∂z and −∂² log p / ∂z². The best Gaussian 
 
 for every entry (Opper and Archambeau 2009). Moving the sites there is a natural-gradient step on
 the ELBO. With g and λ taken at m itself, it is a Newton step towards the mode instead, which gives
-the Laplace approximation. Arrays have trials last, so that they vectorise across trials.
+the Laplace approximation. Only the product of a bin's sites is kept, which is a site on its latents.
+Arrays have trials last, so that they vectorise across trials.
 """
 
 from collections.abc import Callable
@@ -23,14 +24,14 @@ from jaxneuro.data.trials import Trials
 from jaxneuro.likelihoods import Likelihood
 from jaxneuro.numerics import krylov, stacks
 from jaxneuro.numerics.densities import positive, safe_divide
-from jaxneuro.numerics.tracing import full_precision
+from jaxneuro.numerics.tracing import full_precision, select, unfilled
 from jaxneuro.solvers.line_search import BACKTRACK, SHORTEST_STEP, has_risen, resolution
 
 type Entries = Float[Array, "neuron time trial"]
 type ByTrial = Float[Array, " #trial"]
-type Smoother = Callable[
-    [Float[Array, "triangle time trial"], Float[Array, "latent time trial"]], Any
-]
+type Series = Float[Array, "latent time trial"]
+type Triangles = Float[Array, "triangle time #trial"]
+type Smoother = Callable[[Triangles, Series], Any]
 """A prior times exp(shift · x − ½ x · precision x) in each bin. It gives the latents' `mean` and
 packed `covariance`, and their `divergence` from the prior, by trial or for all together."""
 
@@ -55,10 +56,10 @@ class Observations(NamedTuple):
 
 
 class Sites(NamedTuple):
-    """exp(shift z − precision z² / 2). No choice of latent basis changes them."""
+    """exp(shift · x − ½ x · precision x), on the smoother's latents x in each bin."""
 
-    precision: Entries
-    shift: Entries
+    precision: Triangles
+    shift: Series
 
 
 class Pass(NamedTuple):
@@ -67,11 +68,37 @@ class Pass(NamedTuple):
     Attributes:
         moments: Of the latents.
         mean, variance: Of the linear predictors.
+        gradient, precision: Each entry's g and λ.
     """
 
     moments: Any
     mean: Entries
     variance: Entries
+    gradient: Entries
+    precision: Entries
+
+
+class Guess(NamedTuple):
+    """The linear predictors' moments, in factors. They outlast a change of parameters or of basis.
+
+    Attributes:
+        spread: The predictors' variances or, if that is less to keep, the latents' covariances.
+        blank: True before any E-step.
+    """
+
+    loadings: Float[Array, "neuron latent"]
+    baseline: Float[Array, "neuron #time #trial"]
+    latents: Series
+    spread: Entries | Triangles
+    blank: Bool[Array, ""]
+
+    def mean(self) -> Entries:
+        return stacks.mixed(self.loadings, self.latents) + self.baseline
+
+    def variance(self) -> Entries:
+        if len(self.spread) == len(self.loadings):
+            return self.spread
+        return stacks.mixed(stacks.quadratic_forms(self.loadings), self.spread)
 
 
 class Emissions(eqx.Module):
@@ -85,10 +112,11 @@ class Emissions(eqx.Module):
     at_mode: bool = eqx.field(static=True, default=False)
 
     def run(self, smoother: Smoother, sites: Sites) -> Pass:
-        loadings, shift = self.loadings, sites.shift - sites.precision * self.baseline
-        precision = stacks.mixed(stacks.packed_outer(loadings.T), sites.precision)
-        moments = smoother(precision, stacks.mixed(loadings.T, shift))
-        return Pass(moments, *self.predictor(moments))
+        return self.at(smoother(*sites))
+
+    def at(self, moments: Any) -> Pass:
+        mean, variance = self.predictor(moments)
+        return Pass(moments, mean, variance, *self.derivatives(mean, variance))
 
     def predictor(self, moments: Any) -> tuple[Entries, Entries]:
         """Its mean and variance, from the latents'."""
@@ -102,108 +130,141 @@ class Emissions(eqx.Module):
     def derivatives(self, mean: Entries, variance: Entries) -> tuple[Entries, Entries]:
         """g and λ."""
         entries = self.observations.values, self.observations.exposure
+        variance = self._variance_in_use(mean, variance)
         return self.likelihood.expected_derivatives(*entries, mean, variance, self.log_dispersion)
 
-    def starting_sites(self) -> Sites:
-        """Expand each likelihood between its value and the baseline, whence no step overshoots."""
+    def guess(self, result: Pass | None = None) -> Guess:
+        """From a pass, or else a blank one."""
+        (num_neurons, size), lanes = self.loadings.shape, self.observations.values.shape[1:]
+        shape = (min(num_neurons, size * (size + 1) // 2), *lanes)
+        latents, spread = jnp.zeros((size, *lanes)), jnp.zeros(())
+        if result is not None:
+            latents = result.moments.mean
+            spread = result.variance if shape[0] == num_neurons else result.moments.covariance
+        spread = jnp.broadcast_to(spread, shape)
+        return Guess(self.loadings, self.baseline, latents, spread, jnp.array(result is None))
+
+    def expanded(self, guess: Guess | None) -> Pass:
+        """About a guess. Without one, between each value and the baseline, whence no step overshoots."""
         values, exposure = self.observations.values, self.observations.exposure
-        whole = values if self.likelihood.real_valued else safe_divide(values, exposure, 0.0)
-        at = self.likelihood.predictor_for((whole + self.likelihood.mean(self.baseline)) / 2)
-        return self._sites(at, jnp.zeros_like(at))
+
+        def halfway() -> Entries:
+            whole = values if self.likelihood.real_valued else safe_divide(values, exposure, 0.0)
+            return self.likelihood.predictor_for((whole + self.likelihood.mean(self.baseline)) / 2)
+
+        if guess is None:
+            mean, variance = halfway(), jnp.zeros_like(values)
+        else:
+            mean, variance = jax.lax.cond(guess.blank, halfway, guess.mean), guess.variance()
+        return Pass(None, mean, variance, *self.derivatives(mean, variance))
 
     def target(self, result: Pass) -> Sites:
-        return self._sites(result.mean, 0 * result.variance if self.at_mode else result.variance)
+        shift = self.shift(result.gradient, result.precision, result.mean)
+        return Sites(self.on_latents(result.precision), shift)
+
+    def on_latents(self, precision: Entries) -> Triangles:
+        return stacks.mixed(stacks.packed_outer(self.loadings.T), precision)
+
+    def shift(self, gradient: Entries, precision: Entries, mean: Entries) -> Series:
+        return stacks.mixed(self.loadings.T, gradient + precision * (mean - self.baseline))
 
     def elbo(self, result: Pass) -> ByTrial:
         """E[log p(values | latents)] − KL(posterior ‖ prior)."""
         terms = self.expected_log_prob(result.mean, result.variance)
-        return _by_trial(terms, result) - result.moments.divergence
+        return _by_trial(terms, result.moments) - result.moments.divergence
 
     def objective(self, result: Pass) -> ByTrial:
-        """What the passes raise: the ELBO, or the log density at the mean."""
-        if not self.at_mode:
-            return self.elbo(result)
-        terms = self.expected_log_prob(result.mean, jnp.zeros_like(result.mean))
-        return terms.sum((0, 1)) - (result.moments.noise**2).sum((0, 1)) / 2
+        """What the passes raise: the ELBO or the log density at the mean, less a constant."""
+        entries, moments = (self.observations.values, self.observations.exposure), result.moments
+        variance = self._variance_in_use(result.mean, result.variance)
+        terms = self.likelihood.expected_fit(*entries, result.mean, variance, self.log_dispersion)
+        cost = (moments.noise**2).sum((0, 1)) / 2 if self.at_mode else moments.divergence
+        return _by_trial(terms, result.moments) - cost
+
+    def slope(self, sites: Sites, result: Pass) -> Series:
+        """The objective's gradient in the latents' means."""
+        of_prior = stacks.packed_applied(sites.precision, result.moments.mean) - sites.shift
+        return stacks.mixed(self.loadings.T, result.gradient) + of_prior
 
     def shortfall(self, sites: Sites, result: Pass) -> ByTrial:
         """About the most that further passes could gain, in nats, without subtracting totals."""
-        target = self.target(result)
-        of_precision = target.precision - sites.precision
-        gradient = target.shift - sites.shift - of_precision * result.mean
-        squares = gradient**2 + of_precision**2 * result.variance / 2
-        return _by_trial(squares / positive(abs(target.precision) + abs(sites.precision)), result)
+        held = stacks.packed_diagonal(sites.precision)
+        wanted = stacks.mixed(self.loadings.T**2, result.precision)
+        of_means = self.slope(sites, result) ** 2 / positive(abs(held) + abs(wanted))
+        of_variances = (wanted - held) * stacks.packed_diagonal(result.moments.covariance)
+        return _by_trial(of_means + of_variances**2, result.moments)
 
-    def _sites(self, mean: Entries, variance: Entries) -> Sites:
-        gradient, precision = self.derivatives(mean, variance)
-        return Sites(precision, gradient + precision * mean)
+    def _variance_in_use(self, mean: Entries, variance: Entries) -> Entries:
+        return jnp.broadcast_to(0 * variance if self.at_mode else variance, mean.shape)
 
 
-def _by_trial(terms: Entries, result: Pass) -> ByTrial:
-    totals = terms.sum((0, 1), dtype=result.mean.dtype)
-    return totals if len(result.moments.divergence) > 1 else totals.sum(keepdims=True)
+def _by_trial(terms: Array, moments: Any) -> ByTrial:
+    # Fused into the sum, the terms would be written out one operation at a time.
+    totals = jax.lax.optimization_barrier(terms).sum((0, 1), dtype=moments.mean.dtype)
+    return totals if len(moments.divergence) > 1 else totals.sum(keepdims=True)
 
 
 class EStep(NamedTuple):
-    """`result` is the last pass, and `following` the sites that a further pass would try."""
+    """`result` is the last pass, which `tried` led to. `kept` are each trial's best sites."""
 
     result: Pass
     objective: ByTrial
     shortfall: ByTrial
-    following: Sites
+    tried: Sites
     kept: Sites
     length: ByTrial
-    rejected: Bool[Array, " #trial"]
+    moved: Bool[Array, " #trial"]
     num_passes: Array
 
 
-def e_step(smoother: Smoother, emissions: Emissions, sites: Sites, tolerance: Array) -> EStep:
+def e_step(
+    smoother: Smoother, emissions: Emissions, guess: Guess | None, tolerance: Array
+) -> EStep:
     """Repeat damped passes until `tolerance` nats remain. No trial's objective ever falls."""
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: emissions.run(smoother, sites)))
-    sizes = _by_trial(emissions.observations.exposure > 0, blank)
+    first = emissions.expanded(guess)
+    sites = unfilled(lambda: emissions.target(first))
+    first = first._replace(moments=unfilled(lambda: smoother(*sites)))
+    sizes = _by_trial(emissions.observations.exposure > 0, first.moments)
     tolerance = jnp.maximum(tolerance, jnp.finfo(sizes.dtype).eps ** 1.5 * sizes.sum())
 
     def take_pass(before: EStep) -> EStep:
-        tried, result = before.following, emissions.run(smoother, before.following)
+        # A trial that gained goes `length` of the way from there to its new target. One that lost
+        # retreats towards the sites that it `kept`. At length 0 it returns to those, and stays.
+        share = jnp.where(before.moved, before.length, 1 - BACKTRACK * (before.length > 0))[
+            None, None
+        ]
+        aim = select(before.moved[None, None], emissions.target(before.result), before.kept)
+        tried = jax.tree.map(lambda old, new: (1 - share) * old + share * new, before.tried, aim)
+        result = emissions.run(smoother, tried)
         objective, shortfall = emissions.objective(result), emissions.shortfall(tried, result)
         change, nearer = objective - before.objective, before.shortfall - shortfall
         better = has_risen(change, nearer, resolution(objective, sizes)) & (nearer != 0)
-        # A trial that gained goes `length` of the way from here to its new target. One that lost
-        # retreats towards the sites that it `kept`. At length 0 it returns to those, and stays.
         moved = (before.num_passes == 0) | (before.length == 0) | better
         length = jnp.where(moved, jnp.minimum(1.5 * before.length, 1), BACKTRACK * before.length)
-        length = jnp.where(length < SHORTEST_STEP, 0, length)
-        share = jnp.where(moved, length, jnp.where(length == 0, 1, 1 - BACKTRACK))[None, None]
-
-        def chosen(if_moved: Array, otherwise: Array) -> Array:
-            return jnp.where(moved[None, None], if_moved, otherwise)
-
-        aim = jax.tree.map(chosen, emissions.target(result), before.kept)
         return EStep(
             result,
-            jnp.where(moved, objective, before.objective),
-            jnp.where(moved, shortfall, before.shortfall),
-            jax.tree.map(lambda old, new: (1 - share) * old + share * new, tried, aim),
-            jax.tree.map(chosen, tried, before.kept),
-            length,
-            ~moved,
+            *select(moved, (objective, shortfall), (before.objective, before.shortfall)),
+            tried,
+            select(moved[None, None], tried, before.kept),
+            jnp.where(length < SHORTEST_STEP, 0, length),
+            moved,
             before.num_passes + 1,
         )
 
     def unfinished(state: EStep) -> Array:
         short = jnp.where(state.length == 0, 0, state.shortfall).sum() > tolerance
         hopeful = jnp.isfinite(state.objective.sum()) & (state.num_passes < _MOST_PASSES)
-        return (state.num_passes == 0) | hopeful & (short | state.rejected.any())
+        return (state.num_passes == 0) | hopeful & (short | ~state.moved.all())
 
     zeros = jnp.zeros_like(sizes)
-    start = EStep(blank, zeros, zeros, sites, sites, zeros + 1, zeros > 0, jnp.array(0))
+    start = EStep(first, zeros, zeros, sites, sites, zeros + 1, zeros == 0, jnp.array(0))
     return jax.lax.while_loop(unfinished, take_pass, start)
 
 
 @jax.custom_jvp
-def converged(smoother: Smoother, emissions: Emissions, sites: Sites) -> tuple[Pass, Sites]:
+def converged(smoother: Smoother, emissions: Emissions, guess: Guess | None) -> tuple[Pass, Sites]:
     """The E-step to rounding, differentiably. `smoother` must be a pytree."""
-    found = e_step(smoother, emissions, sites, jnp.array(0.0))
+    found = e_step(smoother, emissions, guess, jnp.array(0.0))
     return found.result, found.kept
 
 
@@ -212,9 +273,8 @@ def converged(smoother: Smoother, emissions: Emissions, sites: Sites) -> tuple[P
 def _converged_tangents(primals: tuple, tangents: tuple) -> tuple:
     def implicitly(smoother: Smoother, emissions: Emissions) -> tuple[Pass, Sites]:
         def residual(sites: Array) -> Array:
-            return (
-                sites - ravel_pytree(emissions.target(emissions.run(smoother, unravel(sites))))[0]
-            )
+            target = emissions.target(emissions.run(smoother, unravel(sites)))
+            return sites - ravel_pytree(target)[0]
 
         def solve(operator: Callable[[Array], Array], target: Array) -> Array:
             return krylov.solve(operator, target, memory=6)[0]

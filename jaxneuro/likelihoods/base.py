@@ -157,6 +157,14 @@ class Likelihood(eqx.Module):
             variance,
         )
 
+    def saturated(self, values: Entries) -> Entries:
+        """A part of `expected_log_prob` that only the values decide. It is 0 where they are."""
+        return jnp.zeros_like(values)
+
+    def expected_fit(self, *arguments: Any) -> Entries:
+        """The rest of it, which is all that a search needs."""
+        return self.expected_log_prob(*arguments)
+
     def expected_derivatives(
         self,
         values: Entries,

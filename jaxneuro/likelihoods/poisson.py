@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from jaxneuro.likelihoods.base import Entries, Likelihood
-from jaxneuro.numerics.densities import poisson_log_pmf
+from jaxneuro.numerics.densities import poisson_log_pmf, positive
 from jaxneuro.numerics.sampling import sample_poisson
 
 # The default gamma prior on a rate is a tenth of a spike in a hundredth of a second. That is
@@ -67,6 +67,18 @@ class Poisson(Likelihood):
     ) -> Entries:
         mean = self.expected_mean(location, variance)
         return self.log_prob(values, mean, exposure) - values * variance / 2
+
+    def saturated(self, values: Entries) -> Entries:
+        reference = jnp.maximum(values, 1)
+        return poisson_log_pmf(values, reference) + (reference - values)
+
+    def expected_fit(self, *arguments: Any) -> Entries:
+        values, exposure, location, variance, _ = arguments
+        # Both terms share one rounded ratio, so that its error cancels at large counts.
+        reference = jnp.maximum(values, 1)
+        ratio = exposure * self.expected_mean(location, variance) / reference
+        change = jnp.log(positive(ratio)) - (ratio - 1) - variance / 2
+        return values * change + (values - reference) * ratio
 
     def expected_derivatives(
         self,

@@ -6,8 +6,6 @@ from jaxtyping import Array, Float
 
 from jaxneuro.numerics.tracing import full_precision
 
-_UNTHREADED_SIZE = 30
-
 
 def sum_of_outer_products(
     left: Float[Array, "*bin left"], right: Float[Array, "*bin right"]
@@ -57,25 +55,3 @@ def _inverse_tangents(primals: tuple[Array], tangents: tuple[Array]) -> tuple:
     inverse, log_determinant = inverse_and_log_determinant(*primals)
     changes = (-inverse @ tangents[0] @ inverse, (inverse.T * tangents[0]).sum())
     return (inverse, log_determinant), changes
-
-
-def inverse_factor(matrix: Float[Array, "size size"]) -> Float[Array, "size size"]:
-    """The inverse of the Cholesky factor, by blocks that are too small for LAPACK to thread.
-
-    After one threaded call, OpenBLAS spins for a tenth of a second on the cores that XLA needs.
-    """
-    size, block = len(matrix), _UNTHREADED_SIZE
-    padded = jax.scipy.linalg.block_diag(matrix, jnp.eye(-size % block, dtype=matrix.dtype))
-    index, identity = jnp.arange(len(padded)), jnp.eye(block, dtype=matrix.dtype)
-
-    # Left of the block, each row holds the result so far, and right of it, the Schur complement.
-    def eliminate(work: Array, k: Array) -> tuple[Array, Array]:
-        rows = jax.lax.dynamic_slice_in_dim(work, k * block, block)
-        root = jnp.linalg.cholesky(jax.lax.dynamic_slice_in_dim(rows, k * block, block, 1))
-        rows = jax.lax.dynamic_update_slice_in_dim(rows, identity, k * block, 1)
-        rows = jax.scipy.linalg.solve_triangular(root, identity, lower=True) @ rows
-        work = work * (index // block != k)[None] - (rows * (index // block > k)[None]).T @ rows
-        return work, rows
-
-    _, rows = jax.lax.scan(eliminate, padded, jnp.arange(len(padded) // block))
-    return jnp.tril(rows.reshape(padded.shape))[:size, :size]

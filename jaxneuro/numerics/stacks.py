@@ -34,6 +34,8 @@ def total(terms: Array) -> Array:
 
 
 def product(left: Matrices, right: Matrices) -> Matrices:
+    if left.shape[-1] == 1:  # One matrix for all lanes.
+        return mixed(left[..., 0], right)
     terms = [left[:, k, None] * right[None, k] for k in range(len(right))]
     return sum(terms[1:], start=terms[0])
 
@@ -104,6 +106,21 @@ def unpacked(triangles: Array, axis: int = 0) -> Array:
     index = np.arange(math.isqrt(2 * triangles.shape[axis]))
     row, column = np.maximum.outer(index, index), np.minimum.outer(index, index)
     return jnp.take(triangles, row * (row + 1) // 2 + column, axis, mode="clip")
+
+
+def packed_diagonal(triangles: Float[Array, "triangle *lane"]) -> Float[Array, "latent *lane"]:
+    index = np.arange(math.isqrt(2 * len(triangles)))
+    return jnp.take(triangles, index * (index + 3) // 2, 0, mode="clip")
+
+
+def packed_applied(
+    triangles: Float[Array, "triangle time #lane"], vectors: Float[Array, "latent time lane"]
+) -> Float[Array, "latent time lane"]:
+    """Each symmetric matrix times its vector."""
+    if triangles.shape[-1] < vectors.shape[-1]:
+        return jnp.einsum("ijt,jtl->itl", unpacked(triangles[..., 0]), vectors)
+    flat = applied(unpacked(jax.lax.collapse(triangles, 1)), jax.lax.collapse(vectors, 1))
+    return flat.reshape(vectors.shape)
 
 
 def quadratic_forms(rows: Float[Array, "row latent"]) -> Float[Array, "row triangle"]:

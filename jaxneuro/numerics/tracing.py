@@ -93,7 +93,7 @@ def full_precision[**Arguments, Result](
     return pinned
 
 
-def select[Tree](condition: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) -> Tree:
+def select[Tree](condition: Bool[ArrayLike, "..."], if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where` over two pytrees of one structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
@@ -101,6 +101,21 @@ def select[Tree](condition: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) 
 def choose[Tree](condition: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) -> Tree:
     """The same as `select`, for trees of many leaves. It compiles no kernel for each."""
     return jax.lax.cond(condition, lambda: if_true, lambda: if_false)
+
+
+def unfilled[Tree](function: Callable[[], Tree]) -> Tree:
+    """Room for this function's result, for a loop to carry until it has one."""
+    shapes = jax.eval_shape(function)
+    return jax.tree.map(jnp.zeros_like, shapes)
+
+
+def branch[Tree](condition: Bool[Array, ""], function: Callable[[bool], Tree]) -> Tree:
+    """`function(condition)`. Under `vmap`, a side runs only if some lane takes it."""
+    if_true, if_false = (jax.jit(functools.partial(function, side)) for side in (True, False))
+    first = jax.lax.cond(in_any_lane(condition), if_true, lambda: unfilled(if_true))
+    return jax.lax.cond(
+        in_any_lane(~condition), lambda: choose(condition, first, if_false()), lambda: first
+    )
 
 
 @jax.custom_batching.custom_vmap

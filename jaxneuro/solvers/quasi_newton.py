@@ -12,14 +12,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.numerics.tracing import select
+from jaxneuro.numerics.tracing import choose
 from jaxneuro.solvers import lbfgs
 from jaxneuro.solvers.line_search import backtrack, has_risen, resolution, scaled
 from jaxneuro.solvers.protocol import Info, Solver, State
 
+_FINISHING_WINDOW = 2
 _POSTERIOR_SHARE = 0.2  # Of the gain ahead, the posterior may fall this far short.
 
 
@@ -45,10 +46,12 @@ class Objective(eqx.Module):
     Attributes:
         num_terms: The number of observed entries.
         constant: What its values leave out.
+        starts_rough: Whether a search should first maximise a cheaper lower bound.
     """
 
     num_terms: Float[Array, ""]
     constant: Float[Array, ""]
+    starts_rough: bool = eqx.field(static=True, default=False, kw_only=True)
 
     @abc.abstractmethod
     def point(self, params: Any) -> Any: ...
@@ -67,8 +70,10 @@ class Objective(eqx.Module):
         """How much of this change to try at most."""
 
     @abc.abstractmethod
-    def evaluate(self, point: Any, posterior: Any, slack: Float[Array, ""]) -> Evaluation:
-        """The posterior may be left `slack` nats from its optimum."""
+    def evaluate(
+        self, point: Any, posterior: Any, slack: Float[Array, ""], rough: Any = None
+    ) -> Evaluation:
+        """The posterior may be left `slack` nats from its optimum. `rough` asks for the bound."""
 
     @abc.abstractmethod
     def scoring_step(self, params: Any, posterior: Any) -> tuple[State, Float[Array, ""]]:
@@ -81,6 +86,7 @@ class _Progress(NamedTuple):
     search: lbfgs.Search
     point: Any
     recent: Float[Array, " step"]
+    rough: Bool[Array, ""] | None
 
 
 class QuasiNewton(Solver):
@@ -101,16 +107,24 @@ class QuasiNewton(Solver):
         point = state.cache.point(state.params)
         size = len(ravel_pytree(state.cache.no_change(point))[0])
         recent = jnp.full(self.window + 1, -jnp.inf, float)
-        return _Progress(lbfgs.start_search(point, size, self.history), point, recent)
+        rough = jnp.array(True) if state.cache.starts_rough else None
+        return _Progress(lbfgs.start_search(point, size, self.history), point, recent, rough)
 
     def step(
         self, model: Any, state: State, memory: _Progress, data: Trials, tolerance: Float[Array, ""]
     ) -> tuple[State, _Progress, Info]:
         objective, before = state.cache, memory.search
         least = resolution(before.value, objective.num_terms)
-        second_look = before.length == 0
+        second_look, rough = before.length == 0, memory.rough
         slack = jnp.where(second_look, jnp.minimum(least, 1e-4 * tolerance), before.remaining)
-        at = objective.evaluate(memory.point, state.posterior, _POSTERIOR_SHARE * slack)
+        window, usual = jnp.array(self.window), self.tol * objective.num_terms
+        if rough is not None:
+            # The bound has crossed the valleys by the time that the objective takes over.
+            after = jnp.where(tolerance < usual / 2, self.window, _FINISHING_WINDOW)
+            window = jnp.where(rough, self.window // 2, after)
+            anew = memory.recent[0] == -jnp.inf
+            slack = jnp.where(rough | anew, jnp.minimum(before.remaining, usual), slack)
+        at = objective.evaluate(memory.point, state.posterior, _POSTERIOR_SHARE * slack, rough)
         gradient, unravel = ravel_pytree(at.gradient)
         search, moved = lbfgs.after_trying(
             before,
@@ -123,16 +137,23 @@ class QuasiNewton(Solver):
             least_gain=jnp.maximum(1e-4 * least, 10 * at.shortfall),
         )
         recent = jnp.append(search.value, memory.recent[:-1])
-        remaining = jnp.clip(recent[0] - recent[-1], 10 * search.remaining, 1e4 * search.remaining)
+        if rough is not None:
+            recent = jnp.where(anew & ~rough, search.value, recent)
+        remaining = recent[0] - recent[window]
+        remaining = jnp.clip(remaining, 10 * search.remaining, 1e4 * search.remaining)
 
         # A fit ends only on a second look at its best point, if the first left the posterior short.
-        search = search._replace(length=jnp.where(remaining <= tolerance, 0, search.length))
+        looks_again, exact = remaining <= tolerance, second_look | (at.shortfall <= least)
+        if rough is not None:  # The first look at the objective itself is such a look.
+            hands_over = rough & (remaining <= jnp.maximum(tolerance, usual))
+            recent = jnp.where(hands_over, -jnp.inf, recent)
+            looks_again, exact, rough = looks_again | hands_over, exact & ~rough, rough ^ hands_over
+        search = search._replace(length=jnp.where(looks_again, 0, search.length))
         point = objective.moved(search.point, unravel(search.step))
-        exact = second_look | (at.shortfall <= least)
-        following = State(objective.params(point), select(moved, at.posterior, state.posterior))
+        following = State(objective.params(point), choose(moved, at.posterior, state.posterior))
         remaining = jnp.where(moved & exact, remaining, jnp.inf)
         info = Info(search.value + objective.constant, remaining=remaining, keep=moved)
-        return following, _Progress(search, point, recent), info
+        return following, _Progress(search, point, recent, rough), info
 
     def fixed_point(self, model: Any, state: State, data: Trials) -> tuple[State, Info]:
         fresh = model.resume(state.params, data)

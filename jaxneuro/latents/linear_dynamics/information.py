@@ -7,6 +7,7 @@ the spikes say little about the noise. The Fisher information of the spikes alon
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float
@@ -15,7 +16,7 @@ from jaxneuro.latents.linear_dynamics.prior import DynamicsChange
 from jaxneuro.latents.linear_dynamics.smoother import Chain, Moments
 from jaxneuro.latents.linear_dynamics.stationary import Square
 from jaxneuro.numerics import stacks
-from jaxneuro.numerics.linear import definite_inverse, inverse_factor, restricted, symmetric
+from jaxneuro.numerics.linear import definite_inverse, restricted, symmetric
 
 # Crowded towards zero, where slow latents have their power.
 _EDGES = np.pi * np.linspace(0, 1, 25) ** 3
@@ -103,40 +104,48 @@ def dynamics_scoring(
         dynamics with noise       tr(R A G R Q)
         noise with noise          ½ tr(R Q R Q).
 
-    `crossed` is G R, and `power` is G R Gᴴ. The other parameters each have a block of their own.
+    `crossed` is G R, and `power` is G R Gᴴ. Along the axes of the total power, all three are taken
+    as diagonal. That couples only A[i, j], A[j, i] and Q[i, j], so a step costs latents³. The other
+    parameters each have a block of their own.
     """
-    size, identity, in_trial = len(dynamics), jnp.eye(len(dynamics)), data.in_trial
+    identity, in_trial = jnp.eye(len(dynamics)), data.in_trial
     num_trials, num_bins = in_trial[:, 0].sum(), in_trial.sum()
     num_steps, pseudo_counts = num_bins - num_trials, data.pseudo_counts
     resolved, response = _spectra(dynamics, precision, num_trials / num_bins)
     resolved_at_rest = symmetric(resolved[0].real)
 
-    weights = num_steps * jnp.asarray(np.diff(_EDGES) / np.pi)[:, None, None]
+    weights = num_steps * jnp.asarray(np.diff(_EDGES) / np.pi)
     crossed = response @ resolved
     power = crossed @ response.conj().mT
-
-    def integral(left: Array, right: Array, indices: str) -> Array:
-        return jnp.einsum(f"{indices}->ijkl", weights * left, right).real
-
+    total = jnp.tensordot(weights, power.real, 1)
     # Transients and sharp peaks give the latents more power than the grid of frequencies finds.
     earlier = moments.mean[:, :-1] * in_trial[:, 1:]
-    values, vectors = jnp.linalg.eigh(
-        stacks.summed_outer(earlier, earlier) - (weights * power).real.sum(0)
-    )
+    values, vectors = jnp.linalg.eigh(stacks.summed_outer(earlier, earlier) - total)
+    excess = vectors * jnp.maximum(values, 0)[None] @ vectors.T
+    axes = jnp.linalg.eigh(total + excess)[1]
+
+    def diagonals(*matrices: Array) -> Array:
+        return (
+            jnp.stack(matrices) @ axes * jnp.expand_dims(axes, range(matrices[0].ndim - 1))
+        ).sum(-2)
+
+    spectra = diagonals(resolved, power, crossed)
+    integrals = jnp.einsum("w,awi,bwj->abij", weights, spectra, spectra).real
+    settled, at_rest, excess = diagonals(stationary, resolved_at_rest, excess)
     damping = 1 + pseudo_counts + 0.3 * jnp.linalg.norm(gradient.dynamics_noise)
-    of_dynamics = integral(resolved, power, "wki,wjl") + integral(crossed, crossed, "wjk,wli")
-    of_dynamics = of_dynamics.reshape(size**2, -1) + jnp.kron(damping * identity, stationary)
-    of_dynamics += 2 * jnp.kron(
-        resolved_at_rest, vectors * jnp.maximum(values, 0)[None] @ vectors.T
+    own = 1.01 * (integrals[0, 1] + damping * settled[None] + 2 * jnp.outer(at_rest, excess))
+    mirrored, with_noise = integrals[2, 2], integrals[0, 2]
+    information = jnp.array(
+        [
+            [own, mirrored, with_noise],
+            [mirrored, own.T, with_noise.T],
+            [with_noise, with_noise.T, 1.01 * (integrals[0, 0] + 2 * damping)],
+        ]
     )
-    of_both = symmetric(integral(resolved, crossed, "wli,wjk")).reshape(size**2, -1)
-    of_noise = symmetric(integral(resolved, resolved, "wli,wjk")).reshape(size**2, -1) / 2
-    information = jnp.block(
-        [[of_dynamics, of_both], [of_both.T, of_noise + damping * jnp.eye(size**2)]]
+    is_free = jnp.stack([free.dynamics, free.dynamics, free.dynamics_noise]).reshape(3, -1)
+    by_pair, _ = stacks.inverse_and_log_determinant(
+        restricted(jax.lax.collapse(information, 2), is_free)
     )
-    information += 1e-5 * jnp.diag(jnp.diagonal(information))
-    is_free = jnp.concatenate([free.dynamics.ravel(), free.dynamics_noise.ravel()])
-    factor = inverse_factor(restricted(information, is_free))
 
     of_drive, of_start = definite_inverse(
         jnp.stack(
@@ -153,12 +162,13 @@ def dynamics_scoring(
     by_regressor = definite_inverse(restricted(products, free.drive[0]))
 
     def apply(gradient: DynamicsChange) -> DynamicsChange:
-        joint = jnp.stack([gradient.dynamics, gradient.dynamics_noise])
-        joint = (factor @ joint.ravel() @ factor).reshape(joint.shape)
+        joint = jnp.stack([gradient.dynamics, gradient.dynamics.T, 2 * gradient.dynamics_noise])
+        joint = stacks.applied(by_pair, (axes.T @ joint @ axes).reshape(3, -1))
+        joint = axes @ joint.reshape(3, *axes.shape) @ axes.T
         return DynamicsChange(
             joint[0],
             of_drive @ gradient.drive @ by_regressor,
-            symmetric(joint[1]),
+            symmetric(joint[2]),
             of_start @ gradient.initial_mean / num_trials,
             2 * of_start @ gradient.initial_covariance @ of_start / num_trials,
         )

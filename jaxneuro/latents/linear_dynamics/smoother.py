@@ -71,12 +71,15 @@ class _Conditional(NamedTuple):
 def smooth(chain: Chain, precision: Triangles, shift: Series) -> Moments:
     """Linear in the bins. Long trials are cut into blocks, which run side by side."""
     size, num_bins, num_trials = shift.shape
-    cut = blocks.Cut.of(num_bins, num_trials)
+    num_lanes = precision.shape[-1]
+    cut = (
+        blocks.Cut.of(num_bins, num_trials) if num_lanes == num_trials else blocks.Cut(num_bins, 1)
+    )
     drive = jnp.broadcast_to(chain.drive, shift.shape)
     onward = cut.split(jnp.pad(drive[:, 1:], ((0, 0), (0, 1), (0, 0))))
     sites = (cut.split(precision), cut.split(shift))
 
-    future = Site(jnp.zeros((size, *onward.shape[1:])), jnp.zeros(onward.shape[1:]))
+    future = Site(jnp.zeros((size, size, sites[0].shape[-1])), jnp.zeros(onward.shape[1:]))
     if cut.num_blocks > 1:
         own, steps = _backward(chain.dynamics, future, sites, onward)
         future, crossings = blocks.futures(cut, own, _across(chain.dynamics, steps, onward))
@@ -97,8 +100,8 @@ def smooth(chain: Chain, precision: Triangles, shift: Series) -> Moments:
         lagged,
         jnp.concatenate([first.weighted_innovation[:, None], noise[:, :-1]], 1),
         divergence.sum(0) + of_first / 2,
-        by_state,
-        jnp.stack([first.gain.sum(-1), resolved]),
+        by_state * (num_trials / num_lanes),
+        jnp.stack([first.gain.sum(-1), resolved]) * (num_trials / num_lanes),
     )
 
 

@@ -17,14 +17,16 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from jaxneuro.data.inputs import Origin
+from jaxneuro.latents.pooling import pooled_e_step
 from jaxneuro.latents.readout import Inputs, Regressors, Weights
-from jaxneuro.latents.sites import Emissions, Entries, Observations, Pass, Sites, converged, e_step
+from jaxneuro.latents.sites import Emissions, Entries, Guess, Observations, Pass, converged, e_step
 from jaxneuro.likelihoods import Likelihood
 from jaxneuro.likelihoods.gaussian import Units
 from jaxneuro.likelihoods.poisson import DEFAULT_CONCENTRATION, DEFAULT_RATE
 from jaxneuro.numerics import stacks
 from jaxneuro.numerics.densities import positive, safe_divide
 from jaxneuro.numerics.moments import repeats_earlier
+from jaxneuro.numerics.tracing import branch
 from jaxneuro.solvers.protocol import Info, State
 from jaxneuro.solvers.quasi_newton import Evaluation, Objective, uphill
 
@@ -41,36 +43,51 @@ class Change(NamedTuple):
     log_dispersion: Float[Array, " neuron"] | None
 
 
-class Expansion(NamedTuple):
-    """Parameters and a posterior, with the objective's gradient while that posterior is held.
+class Statistics(NamedTuple):
+    """Sums over a posterior. They have the same shapes whether it is pooled or not.
 
     Attributes:
-        precision: Each entry's λ, which for Poisson counts is the expected count.
-        weighted_covariance: For each neuron, the sum of λ × the latents' covariance.
-        elbo_gradient: Without the prior over the parameters.
+        gradient: Of the ELBO, while the posterior is held.
+        moments: Of the latents, less their covariances.
+        weights: In each bin, the sum of the neurons' λ, which for Poisson counts are their means.
+        sums: For each neuron, the sum of λ × the latents' mean and, last, of λ alone.
+        dispersion_information: About each log dispersion.
     """
+
+    gradient: Change
+    moments: Any
+    weights: Float[Array, "1 time trial"]
+    sums: Float[Array, "neuron latent+1"]
+    dispersion_information: Float[Array, " neuron"] | None
+
+
+class Expansion(NamedTuple):
+    """Parameters and a posterior, with the objective's gradient while that posterior is held."""
 
     params: Any
     smoother: Any
-    emissions: Emissions
-    result: Pass
-    precision: Entries
-    weighted_covariance: Float[Array, "neuron latent latent"]
+    statistics: Statistics
     log_prior: Float[Array, ""]
-    elbo_gradient: Change
     gradient: Change
+
+    @property
+    def totals(self) -> Float[Array, " neuron"]:
+        """Of λ."""
+        return self.statistics.sums[:, -1]
 
 
 class ELBO(Objective):
     """Its points are parameters, which for real values are in standard `units`.
 
     Attributes:
+        saturated: The likelihood's, summed.
         loaded: False for a neuron that repeats an earlier one. Its loadings are held at zero,
             since a latent would otherwise be spent on predicting the copy.
     """
 
     observations: Observations
     likelihood: Likelihood
+    saturated: Float[Array, ""]
     units: Units | None
     inputs: Inputs
     regressors: Regressors
@@ -113,7 +130,7 @@ class ELBO(Objective):
         return point.in_own_units(self.units)
 
     def state(self, point: Any) -> State:
-        return State(self.params(point), self.blocks(point)[1].starting_sites(), cache=self)
+        return State(self.params(point), self.blocks(point)[1].guess(), cache=self)
 
     def constrained(self, point: Any) -> Any:
         changes = {"loadings": point.loadings * self.loaded[:, None], "input_mean": self.input_mean}
@@ -175,71 +192,95 @@ class ELBO(Objective):
             self.likelihood, self.observations, self.inputs, smoother.root
         )
 
-    def expand(self, point: Any, smoother: Any, emissions: Emissions, result: Pass) -> Expansion:
-        moments, (residuals, precision) = result.moments, emissions.derivatives(*result[1:])
-        weighted = stacks.unpacked(stacks.summed_outer(precision, moments.covariance), 1)
-        by_latent = stacks.summed_outer(residuals, moments.mean)
-        by_latent -= (weighted * emissions.loadings[:, None]).sum(-1)
+    def statistics(self, smoother: Any, emissions: Emissions, result: Pass) -> Statistics:
+        moments, logs, exposure = (
+            result.moments,
+            emissions.log_dispersion,
+            self.observations.exposure,
+        )
+        regressors = with_ones(moments.mean)
+        slopes = stacks.summed_outer(result.gradient, regressors)
+        by_latent = slopes[:, :-1] - (
+            weighted_covariances(result) * emissions.loadings[:, None]
+        ).sum(-1)
+        of_dispersion = information = None
+        if logs is not None:
+            predictor = jnp.broadcast_arrays(result.mean, result.variance)
 
-        def expected_log_prob(log_dispersion: Array) -> Array:
-            changed = replace(emissions, log_dispersion=log_dispersion)
-            return changed.expected_log_prob(*result[1:]).sum()
+            def expected_log_prob(logs: Array) -> Array:
+                return replace(emissions, log_dispersion=logs).expected_log_prob(*predictor).sum()
 
-        logs = emissions.log_dispersion
-        elbo_gradient = Change(
+            of_dispersion = jax.grad(expected_log_prob)(logs).ravel()
+            each = self.likelihood.dispersion_information(
+                self.likelihood.expected_mean(*predictor), logs
+            )
+            information = jnp.where(exposure > 0, each, 0).sum((1, 2))
+        gradient = Change(
             self.prior_gradient(smoother, moments),
             by_latent @ smoother.root.T,
-            residuals.sum((1, 2)),
-            stacks.summed_outer(residuals, self.regressors.features.T),
-            None if logs is None else jax.grad(expected_log_prob)(logs).ravel(),
+            slopes[:, -1],
+            stacks.summed_outer(result.gradient, self.regressors.features.T),
+            of_dispersion,
         )
+        return Statistics(
+            gradient,
+            moments._replace(covariance=None),
+            result.precision.sum(0, keepdims=True),
+            stacks.summed_outer(result.precision, regressors),
+            information,
+        )
+
+    def expand(self, point: Any, smoother: Any, statistics: Statistics) -> Expansion:
         log_prior, prior_gradient = jax.value_and_grad(
             lambda change: self.parameter_terms(self.moved(point, change))
         )(self.no_change(point))
         gradient = jax.tree.map(
-            lambda a, b, free: (a + b) * free, elbo_gradient, prior_gradient, self.free(point)
+            lambda a, b, free: (a + b) * free, statistics.gradient, prior_gradient, self.free(point)
         )
-        return Expansion(
-            point,
-            smoother,
-            emissions,
-            result,
-            precision,
-            weighted,
-            log_prior,
-            elbo_gradient,
-            gradient,
-        )
+        return Expansion(point, smoother, statistics, log_prior, gradient)
 
-    def evaluate(self, point: Any, posterior: Sites, slack: Float[Array, ""]) -> Evaluation:
+    def evaluate(
+        self, point: Any, posterior: Guess, slack: Float[Array, ""], rough: Array | None = None
+    ) -> Evaluation:
         smoother, emissions = self.blocks(point)
-        found = e_step(smoother, emissions, posterior, slack)
-        at = self.expand(point, smoother, emissions, found.result)
-        value, shortfall = found.objective.sum() + at.log_prior, found.shortfall.sum()
-        return Evaluation(value, at.gradient, self.fisher_scoring(at), found.following, shortfall)
 
-    def scoring_step(self, params: Any, posterior: Sites) -> tuple[State, Float[Array, ""]]:
+        def inferred(pooled: bool) -> tuple:
+            if pooled:
+                result, shortfall = pooled_e_step(smoother, emissions, posterior, slack)
+                value = emissions.objective(result)
+            else:
+                result, value, shortfall = e_step(smoother, emissions, posterior, slack)[:3]
+            statistics = self.statistics(smoother, emissions, result)
+            return statistics, emissions.guess(result), value.sum(), shortfall.sum()
+
+        statistics, guess, value, shortfall = (
+            inferred(False) if rough is None else branch(rough, inferred)
+        )
+        at = self.expand(point, smoother, statistics)
+        value += self.saturated + at.log_prior
+        return Evaluation(value, at.gradient, self.fisher_scoring(at), guess, shortfall)
+
+    def scoring_step(self, params: Any, posterior: Guess) -> tuple[State, Float[Array, ""]]:
         smoother, emissions = self.blocks(point := self.point(params))
-        result = emissions.run(smoother, posterior)
-        at = self.expand(point, smoother, emissions, result)
+        result = emissions.run(smoother, emissions.target(emissions.expanded(posterior)))
+        at = self.expand(point, smoother, self.statistics(smoother, emissions, result))
         fixed, fixed_at = jax.lax.stop_gradient((self, at))
         following = self.params(self.moved(point, fixed.fisher_scoring(fixed_at)(at.gradient)))
-        return State(following, emissions.target(result)), emissions.elbo(
-            result
-        ).sum() + at.log_prior
+        value = emissions.elbo(result).sum() + at.log_prior
+        return State(following, emissions.guess(result)), value
 
     def ascent_step(self, state: State) -> tuple[State, Info]:
         """A whole E-step, and then a scoring step that is shortened until it gains."""
         smoother, emissions = self.blocks(point := self.point(state.params))
-        result, sites = converged(smoother, emissions, state.posterior)
-        at = self.expand(point, smoother, emissions, result)
+        result, _ = converged(smoother, emissions, state.posterior)
+        at = self.expand(point, smoother, self.statistics(smoother, emissions, result))
         value, scoring = emissions.elbo(result).sum() + at.log_prior, self.fisher_scoring(at)
-        change = scoring(at.gradient)
+        change, guess = scoring(at.gradient), emissions.guess(result)
         following = self.params(
-            uphill(self, point, Evaluation(value, at.gradient, scoring, sites), change)
+            uphill(self, point, Evaluation(value, at.gradient, scoring, guess), change)
         )
         gain = ravel_pytree(change)[0] @ ravel_pytree(at.gradient)[0] / 2
-        return State(following, sites, cache=self), Info(value + self.constant, gain)
+        return State(following, guess, cache=self), Info(value + self.constant, gain)
 
     # Pieces of the inverse curvature that every prior needs.
 
@@ -251,15 +292,13 @@ class ELBO(Objective):
         self, at: Expansion, *, latents_seen: bool = False
     ) -> Callable[[Change], Change]:
         """Steps for the known effects and the dispersion. The other fields stay as they are."""
-        information = at.precision.sum((1, 2)) / self.in_trial.sum()
+        information = at.totals / self.in_trial.sum()
         density = None if latents_seen else self.spectral_density(at.params)
         on_weights = self.regressors.scoring(information, at.params.loadings, density)
-        if (logs := at.emissions.log_dispersion) is None:
+        if (curvature := at.statistics.dispersion_information) is None:
             return lambda gradient: gradient._replace(weights=on_weights(gradient.weights))
-        exposure, means = self.observations.exposure, self.likelihood.expected_mean(*at.result[1:])
-        each = jnp.where(exposure > 0, self.likelihood.dispersion_information(means, logs), 0)
         # Adding the gradient limits a step to a factor of e, where this estimate is poor.
-        curvature = each.sum((1, 2)) + abs(cast(Array, at.gradient.log_dispersion)) + 0.1
+        curvature += abs(cast(Array, at.gradient.log_dispersion)) + 0.1
         return lambda gradient: gradient._replace(
             weights=on_weights(gradient.weights),
             log_dispersion=cast(Array, gradient.log_dispersion) / curvature,
@@ -270,6 +309,19 @@ class ELBO(Objective):
         real_valued, offset = self.likelihood.real_valued, at.params.offset
         of_prior = _LEVEL_PRECISION if real_valued else DEFAULT_RATE * jnp.exp(offset)
         return of_prior + abs(at.gradient.offset)
+
+
+def with_ones(mean: Float[Array, "latent time trial"]) -> Float[Array, "latent+1 time trial"]:
+    """What a neuron's loadings and offset multiply."""
+    return jnp.pad(mean, ((0, 1), (0, 0), (0, 0)), constant_values=1)
+
+
+def weighted_covariances(result: Pass) -> Float[Array, "neuron latent latent"]:
+    """For each neuron, the sum of λ × the latents' covariance."""
+    precision, covariance = result.precision, result.moments.covariance
+    if covariance.shape[-1] < precision.shape[-1]:
+        precision = precision.sum(-1, keepdims=True)
+    return stacks.unpacked(stacks.summed_outer(precision, covariance), 1)
 
 
 def deviations(observations: Observations, likelihood: Likelihood) -> tuple[Entries, Array]:

@@ -135,7 +135,7 @@ class ContinuousModel(LatentModel, LinearReadoutModel):
 
     def _inferred(self, params: Any, data: Trials) -> Pass:
         smoother, emissions = self._blocks(params, data)
-        return converged(smoother, emissions, emissions.starting_sites())[0]
+        return converged(smoother, emissions, None)[0]
 
     def _elbo_fields(self, data: Trials, input_mean: Array | None) -> dict[str, Any]:
         """Those that every `ELBO` has."""
@@ -150,6 +150,7 @@ class ContinuousModel(LatentModel, LinearReadoutModel):
             "constant": constant,
             "observations": observations,
             "likelihood": likelihood,
+            "saturated": likelihood.saturated(data.counts).sum(),
             "units": units,
             "inputs": centered_inputs(data, input_mean),
             "regressors": self._regressors(data, input_mean),

@@ -100,7 +100,7 @@ class MarginalLikelihood(Objective):
         observations = self.observations.without_effects(standard, self.inputs)
         return observations.log_likelihood(standard) + self.log_prior(standard)
 
-    def evaluate(self, point: Point, posterior: None, slack: Any) -> Evaluation:
+    def evaluate(self, point: Point, posterior: None, slack: Any, rough: None = None) -> Evaluation:
         value, gradient = jax.value_and_grad(lambda point: self.value(self.standard(point)))(point)
         return Evaluation(value, gradient, self.fisher_scoring(point, gradient))
 

@@ -216,11 +216,12 @@ class GPFA(ContinuousModel):
     def _inferred(self, params: GPFAParams, data: Trials) -> Pass:
         """With the exact covariance. Cheaper passes with a factorised one come near first."""
         smoother, emissions = self._blocks(params, data)
-        sites, rough = emissions.starting_sites(), factorized_if_large(smoother)
+        guess, rough = None, factorized_if_large(smoother)
         if rough.factorized:
             tolerance = 1e-5 * data.num_observed
-            sites = e_step(*jax.lax.stop_gradient((rough, emissions, sites, tolerance))).following
-        return converged(smoother, emissions, sites)[0]
+            found = e_step(*jax.lax.stop_gradient((rough, emissions, None, tolerance)))
+            guess = emissions.guess(found.result)
+        return converged(smoother, emissions, guess)[0]
 
     def _objective(self, data: Trials, params: Any = None) -> MarginalLikelihood | GPFAObjective:
         input_mean = self._input_mean(data)

@@ -13,7 +13,6 @@ from jaxneuro.latents.gaussian_process.spectrum import loading_scoring
 from jaxneuro.latents.sites import Emissions
 from jaxneuro.models.continuous.elbo import ELBO, Change, Expansion, deviations
 from jaxneuro.models.gpfa.params import GPFAParams
-from jaxneuro.numerics import stacks
 
 _MOST_EXACT = 2**22  # Of bins × latents³.
 
@@ -63,7 +62,7 @@ class GPFAObjective(ELBO):
     def fisher_scoring(self, at: Expansion) -> Callable[[Change], Change]:
         """That of Gaussian GPFA, with each neuron's mean site for its noise."""
         params, num_bins, free = at.params, self.in_trial.sum(), self.free(at.params)
-        totals = at.precision.sum((1, 2)) + self.loading_precision + self.offset_caution(at)
+        totals = at.totals + self.loading_precision + self.offset_caution(at)
         on_loadings, _ = loading_scoring(
             params.loadings,
             params.timescales_in_bins,
@@ -73,7 +72,7 @@ class GPFAObjective(ELBO):
             (at.gradient.loadings, at.gradient.prior),
         )
         # A neuron is most informative where it fires most, so its loadings pivot about there.
-        pivots = stacks.summed_outer(at.precision, at.result.moments.mean) / totals[:, None]
+        pivots = at.statistics.sums[:, :-1] / totals[:, None]
         pivots, on_effects = pivots * free.loadings * free.offset[:, None], self.effect_scoring(at)
 
         def apply(gradient: Change) -> Change:

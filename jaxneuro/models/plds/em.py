@@ -6,40 +6,51 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jaxneuro.latents.linear_dynamics.information import complete_data_step, expected_rise
-from jaxneuro.models.continuous.elbo import Change, Expansion
-from jaxneuro.models.plds.objective import PLDSObjective, whitened_covariance, with_ones
+from jaxneuro.latents.sites import Emissions, Pass
+from jaxneuro.models.continuous.elbo import Change, Expansion, weighted_covariances, with_ones
+from jaxneuro.models.plds.objective import PLDSObjective, whitened_covariance
 from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.numerics import stacks
 from jaxneuro.solvers.line_search import backtrack, rounding, scaled
 
 
-def m_step(objective: PLDSObjective, at: Expansion) -> tuple[PLDSParams, Float[Array, ""]]:
+def m_step(
+    objective: PLDSObjective, at: Expansion, emissions: Emissions, result: Pass
+) -> tuple[PLDSParams, Float[Array, ""]]:
     """The next parameters, and about what they gain.
 
     Without the prior, the dynamics and the initial mean take their closed-form updates, the
     covariances nearly so, and each neuron one Newton step.
     """
-    moments, size = at.result.moments, len(at.smoother.root)
+    moments, size = result.moments, len(at.smoother.root)
     of_prior, products = complete_data_step(
         moments, at.gradient.prior, objective.free_in_prior(at.params), objective.dynamics_data
     )
-    by_neuron = stacks.summed_outer(stacks.packed_outer(with_ones(moments.mean)), at.precision)
-    by_neuron = stacks.unpacked(by_neuron).at[:size, :size].add(at.weighted_covariance.T)
+    by_neuron = stacks.summed_outer(stacks.packed_outer(with_ones(moments.mean)), result.precision)
+    by_neuron = stacks.unpacked(by_neuron).at[:size, :size].add(weighted_covariances(result).T)
     change = objective.readout_scoring(at, by_neuron, whitened_covariance(at))(
         at.gradient._replace(prior=of_prior)
     )
     change = objective.effect_scoring(at, latents_seen=True)(change)
     gain = ravel_pytree(change)[0] @ ravel_pytree(at.gradient)[0] / 2
-    length = _longest_rise(*jax.lax.stop_gradient((objective, at, change, products, gain)))
+    length = _longest_rise(
+        *jax.lax.stop_gradient((objective, at, emissions, result, change, products, gain))
+    )
     return objective.moved(at.params, scaled(change, length)), length * gain
 
 
 def _longest_rise(
-    objective: PLDSObjective, at: Expansion, change: Change, products: Array, gain: Array
+    objective: PLDSObjective,
+    at: Expansion,
+    emissions: Emissions,
+    result: Pass,
+    change: Change,
+    products: Array,
+    gain: Array,
 ) -> Array:
     """Every rise is a sum of changes, so it is resolved far below the rounding of the objective."""
-    moments, root = at.result.moments, at.smoother.root
-    before = at.emissions.expected_log_prob(at.result.mean, at.result.variance)
+    moments, root = result.moments, at.smoother.root
+    before = emissions.expected_log_prob(result.mean, result.variance)
     # The entries' rounding errors are independent, and the prior's terms few.
     error = rounding(jnp.linalg.norm(before.ravel()), 0) + rounding(at.log_prior, 10)
 
@@ -54,7 +65,7 @@ def _longest_rise(
         rise += expected_rise(
             at.smoother.chain,
             moments,
-            at.elbo_gradient.prior,
+            at.statistics.gradient.prior,
             step.prior,
             products,
             objective.dynamics_data,

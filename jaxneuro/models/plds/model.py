@@ -21,7 +21,7 @@ from jaxneuro.data.checks import check_at_least, check_size
 from jaxneuro.data.trials import Trials
 from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
 from jaxneuro.latents.readout import covariate_mask
-from jaxneuro.latents.sites import Emissions, converged
+from jaxneuro.latents.sites import Emissions, Pass, converged
 from jaxneuro.models.checks import Axes, warn_of_unused_inputs
 from jaxneuro.models.continuous.model import READOUT, ContinuousModel
 from jaxneuro.models.plds import posterior
@@ -38,6 +38,7 @@ from jaxneuro.solvers.protocol import Info, Solver, State
 from jaxneuro.solvers.quasi_newton import QuasiNewton
 
 _LAPLACE_PATIENCE = 20
+_LEAST_POOLED_COST = 3e8
 
 
 class PLDS(ContinuousModel):
@@ -89,7 +90,8 @@ class PLDS(ContinuousModel):
     @checked
     def init(self, data: Trials, *, key: PRNGKeyArray) -> State:
         objective = self._objective(data)
-        return self._with_record(objective.state(starting_params(objective, self.num_latents, key)))
+        start = starting_params(objective, self.num_latents, key)
+        return self._with_record(replace(objective, starts_rough=self._pools(data)).state(start))
 
     def resume(self, params: PLDSParams, data: Trials) -> State:
         return self._with_record(super().resume(params, data))
@@ -100,11 +102,16 @@ class PLDS(ContinuousModel):
         objective = state.cache
         smoother, emissions = objective.blocks(point := objective.point(state.params))
         emissions = replace(emissions, at_mode=self.method == "laplace")
-        result, sites = converged(smoother, emissions, state.posterior)
-        at = objective.expand(point, smoother, emissions, result)
+        result, _ = converged(smoother, emissions, state.posterior)
+        # The M-step is on the ELBO of this posterior, however it was found.
+        emissions = replace(emissions, at_mode=False)
+        result = Pass(*result[:3], *emissions.derivatives(result.mean, result.variance))
+        at = objective.expand(point, smoother, objective.statistics(smoother, emissions, result))
         value = emissions.elbo(result).sum() + at.log_prior + objective.constant
-        point, gain = m_step(objective, at)
-        following = State(objective.params(self._canonical(point)), sites, None, objective)
+        point, gain = m_step(objective, at, emissions, result)
+        following = State(
+            objective.params(self._canonical(point)), emissions.guess(result), None, objective
+        )
         if self.method == "variational":
             return following, Info(value, gain)
         # Laplace-EM can go downhill. It ends once its best objective has left the record.
@@ -160,6 +167,12 @@ class PLDS(ContinuousModel):
     def _blocks(self, params: PLDSParams, data: Trials) -> tuple[Any, Emissions]:
         smoother, emissions = super()._blocks(params, data)
         return smoother, replace(emissions, at_mode=self.method == "laplace")
+
+    def _pools(self, data: Trials) -> bool:
+        """Whether a pooled posterior would save more time than it takes to compile."""
+        size = self.num_latents
+        cost = data.num_trials * data.num_bins * size**2 * (data.num_neurons + 10 * size)
+        return size >= 10 and data.num_trials >= 16 and cost > _LEAST_POOLED_COST
 
     def _with_record(self, state: State) -> State:
         """Of the last few objectives, newest first, for Laplace-EM."""

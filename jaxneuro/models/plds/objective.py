@@ -18,7 +18,7 @@ from jaxneuro.latents.linear_dynamics.information import DynamicsData, dynamics_
 from jaxneuro.latents.linear_dynamics.prior import DynamicsChange, Whitened, expected_gradient
 from jaxneuro.latents.linear_dynamics.smoother import Moments
 from jaxneuro.latents.linear_dynamics.stationary import Square, stationary_covariance
-from jaxneuro.models.continuous.elbo import ELBO, Change, Expansion
+from jaxneuro.models.continuous.elbo import ELBO, Change, Expansion, with_ones
 from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.numerics import stacks
 from jaxneuro.numerics.densities import positive
@@ -85,14 +85,14 @@ class PLDSObjective(ELBO):
         return 1 / jnp.maximum(((changes @ changes) ** 2).sum((1, 2)).max() ** 0.25, 1)
 
     def fisher_scoring(self, at: Expansion) -> Callable[[Change], Change]:
-        loadings, totals = at.emissions.loadings, at.precision.sum((1, 2))
+        loadings, totals = at.params.loadings @ at.smoother.root, at.totals
         precision = loadings.T @ (loadings * totals[:, None]) / self.in_trial.sum()
         gradient, free = at.gradient.prior, self.free_in_prior(at.params)
         stationary = whitened_covariance(at)
         on_prior = dynamics_scoring(
             at.smoother.chain.dynamics,
             stationary,
-            at.result.moments,
+            at.statistics.moments,
             precision,
             gradient,
             free,
@@ -140,15 +140,10 @@ def whitened_covariance(at: Expansion) -> Square:
     return stationary_covariance(dynamics, jnp.eye(len(dynamics)))[0]
 
 
-def with_ones(mean: Float[Array, "latent time trial"]) -> Float[Array, "latent+1 time trial"]:
-    """What a neuron's loadings and offset multiply."""
-    return jnp.pad(mean, ((0, 1), (0, 0), (0, 0)), constant_values=1)
-
-
 def _pooled_products(at: Expansion) -> Float[Array, "latent+1 latent+1 neuron"]:
     """Of the posterior means. Each neuron has its own weighted mean, and all share one spread."""
-    regressors, weights = with_ones(at.result.moments.mean), at.precision.sum(0, keepdims=True)
-    sums = stacks.summed_outer(regressors, at.precision)
+    regressors, weights = with_ones(at.statistics.moments.mean), at.statistics.weights
+    sums = at.statistics.sums.T
     centered = regressors - (sums.sum(1) / sums[-1].sum())[:, None, None]
     spread = stacks.summed_outer(centered * weights, centered) / sums[-1].sum()
     totals = positive(sums[-1])[None, None]

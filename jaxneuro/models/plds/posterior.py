@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxneuro.latents.linear_dynamics.blocks import Marginal
 from jaxneuro.latents.linear_dynamics.prior import Whitened
 from jaxneuro.latents.linear_dynamics.smoother import Chain, smooth
-from jaxneuro.latents.sites import Emissions, Observations, Sites, converged
+from jaxneuro.latents.sites import Emissions, Observations, Pass, Sites, converged
 from jaxneuro.models.plds.params import PLDSParams
 from jaxneuro.numerics import stacks
 from jaxneuro.numerics.densities import safe_sqrt
@@ -40,27 +40,29 @@ class PLDSPosterior(eqx.Module):
 def smoothed(
     prior: Whitened, emissions: Emissions, key: PRNGKeyArray | None, num_samples: int
 ) -> PLDSPosterior:
-    result, sites = converged(Partial(smooth, prior.chain), emissions, emissions.starting_sites())
+    result, sites = converged(Partial(smooth, prior.chain), emissions, None)
     moments, root, samples = result.moments, prior.root, None
     if key is not None:
         keys = jax.random.split(key, num_samples)
-        samples = jax.vmap(lambda key: _draw(prior.chain, emissions, sites, key).T)(keys) @ root.T
+        samples = (
+            jax.vmap(lambda key: _draw(prior.chain, emissions, result, sites, key).T)(keys) @ root.T
+        )
     lagged = root @ moments.lagged[:, :, :-1].transpose(3, 2, 0, 1) @ root.T
     posterior = _posterior(root, emissions, Marginal(moments.mean, moments.covariance))
     return replace(posterior, lag_one_covariance=lagged, samples=samples)
 
 
 def _draw(
-    chain: Chain, emissions: Emissions, sites: Sites, key: PRNGKeyArray
+    chain: Chain, emissions: Emissions, result: Pass, sites: Sites, key: PRNGKeyArray
 ) -> Float[Array, "latent time trial"]:
     """The posterior mean, once the prior and every site are jittered by their own noise."""
     (prior_key, site_key), (_, num_bins, num_trials) = jax.random.split(key), sites.shift.shape
     noise = draw(jax.random.normal, prior_key, (len(chain.dynamics), num_bins, num_trials))
     noise = noise.at[:, 0].set(chain.initial_root[..., 0] @ noise[:, 0])
-    deviations = safe_sqrt(jnp.maximum(sites.precision, 0))
-    jitter = deviations * draw(jax.random.normal, site_key, sites.shift.shape)
-    smoother = Partial(smooth, chain._replace(drive=chain.drive + noise))
-    return emissions.run(smoother, sites._replace(shift=sites.shift + jitter)).moments.mean
+    deviations = safe_sqrt(jnp.maximum(result.precision, 0))
+    jitter = deviations * draw(jax.random.normal, site_key, deviations.shape)
+    shift = sites.shift + stacks.mixed(emissions.loadings.T, jitter)
+    return smooth(chain._replace(drive=chain.drive + noise), sites.precision, shift).mean
 
 
 def filtered(prior: Whitened, emissions: Emissions) -> PLDSPosterior:
@@ -73,7 +75,7 @@ def filtered(prior: Whitened, emissions: Emissions) -> PLDSPosterior:
         observations = Observations(values[:, None], fraction[:, None], seen)
         alone = replace(emissions, observations=observations, baseline=baseline[:, None])
         smoother = prior._replace(chain=Chain(chain.dynamics, root, (mean + drive)[:, None]))
-        moments = converged(smoother, alone, alone.starting_sites())[0].moments
+        moments = converged(smoother, alone, None)[0].moments
         mean, covariance = moments.mean[:, 0], moments.covariance[:, 0]
         spread = chain.dynamics @ stacks.unpacked(covariance.T, 1) @ chain.dynamics.T
         root = jnp.moveaxis(jnp.linalg.cholesky(spread + jnp.eye(size)[None]), 0, -1)
@@ -95,7 +97,7 @@ def forecast(
     inputs: Float[Array, "trial ahead feature"],
 ) -> PLDSPosterior:
     """From the last bin of each trial. An empty trial starts from the initial distribution."""
-    moments = converged(prior, emissions, emissions.starting_sites())[0].moments
+    moments = converged(prior, emissions, None)[0].moments
     last = jnp.maximum(lengths - 1, 0)[None, None]
     ends = (jnp.take_along_axis(series, last, 1) for series in (moments.mean, moments.covariance))
     mean, covariance = (each[:, 0] for each in _unwhitened(prior.root, Marginal(*ends)))
