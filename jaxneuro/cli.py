@@ -1,6 +1,7 @@
 """The `jaxneuro` command."""
 
 import argparse
+import contextlib
 import math
 import os
 import sys
@@ -9,7 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import jax
 import numpy as np
+import platformdirs
 
 import jaxneuro as jn
 from jaxneuro.data.checks import checked_bin_width, listed
@@ -19,6 +22,7 @@ from jaxneuro.spike_times.quality import MAX_UNITS
 
 FAILED, BAD_ARGUMENT, INTERRUPTED = 1, 2, 130
 DEFAULT_BIN_WIDTH = 0.02
+_MOST_CACHED_BYTES = 2**29
 _FILE_OPTIONS: dict[str, dict[str, Any]] = {
     "table": {"metavar": "NAME", "help": "NWB: an interval table to take as the trials"},
     "format": {"metavar": "NAME", "help": "nwb, phy, table or matlab (default: by the suffix)"},
@@ -44,6 +48,12 @@ _FILE_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
+def command() -> int:
+    """`main`, in a process of its own, which may therefore change JAX's settings."""
+    _keep_programs()
+    return main()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     arguments = _parser().parse_args(argv)
@@ -65,6 +75,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             _report("error", "Interrupted.")
             return INTERRUPTED
+
+
+def _keep_programs() -> None:
+    """So that a second run compiles nothing. A folder that the user gave JAX comes first."""
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    # JAX runs what it finds there, so only the user may write to it.
+    folder = platformdirs.user_cache_path("jaxneuro") / "programs"
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.config.update("jax_compilation_cache_max_size", _MOST_CACHED_BYTES)
 
 
 def _compare(arguments: argparse.Namespace) -> int:
@@ -187,4 +211,4 @@ def _report(kind: str, message: object) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(command())

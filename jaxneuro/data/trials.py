@@ -1,7 +1,7 @@
 """`Trials`: binned activity, as every model takes it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,7 @@ class Trials:
     overlap_starts: Int[Array, " trial"] | None = None
     input_origin: Origin = ()
     standardized_inputs: bool = False
+    links: ClassVar[Any] = None  # Only the rows of `folding.py` have any.
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]

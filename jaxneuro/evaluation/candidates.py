@@ -4,25 +4,20 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.evaluation.cross_validation import fit_best, was_interrupted
-from jaxneuro.evaluation.held_out import held_out_score, hold_out
-from jaxneuro.evaluation.splits import split
+from jaxneuro.evaluation.held_out import hold_out
+from jaxneuro.evaluation.ridge_search import validated_ridge
 from jaxneuro.features.bases import RaisedCosine
 from jaxneuro.models.gamma_poisson import GammaPoisson
 from jaxneuro.models.glm.model import GLM
-from jaxneuro.models.glm.placement import as_priors
-from jaxneuro.models.glm.priors import Ridge
 from jaxneuro.models.gpfa.model import GPFA
 from jaxneuro.models.lfads.model import LFADS
 from jaxneuro.models.plds.model import PLDS
 from jaxneuro.models.protocol import Model
 from jaxneuro.models.states.hmm import PoissonHMM
 from jaxneuro.models.states.mixture import PoissonMixture
-from jaxneuro.numerics.tracing import as_float
 
 
 @dataclass(frozen=True)
@@ -33,12 +28,14 @@ class Candidate:
         model_class: Its name is accepted in place of the entry's.
         settings: Constructor arguments, given the training data.
         num_restarts: More than 1 where the objective has poor local optima.
+        tol: In place of the model's own, where its score is settled long before its weights are.
         shows: The field of the posterior that the figure draws, if any.
     """
 
     model_class: Callable[..., Model]
     settings: Callable[[Trials], dict[str, Any]] = field(default=lambda train: {})
     num_restarts: int = 1
+    tol: float | None = None
     shows: Literal["probabilities", "mean"] | None = None
 
 
@@ -64,29 +61,7 @@ def _coupling(train: Trials) -> dict[str, Any]:
         "coupling": RaisedCosine(3, (width, max(0.3, 4 * width)), stretch=3),
         "sources": np.asarray(hold_out(train)[0].observed).any((0, 1)),
     }
-    return settings | {"prior": _validated_ridge(settings, train)}
-
-
-def _validated_ridge(settings: dict[str, Any], data: Trials) -> Ridge:
-    """Weaken the ridge until co-smoothing on a fifth of the data has passed its peak.
-
-    The best precision depends on the rates, the bin width and the number of sources.
-    """
-    train, validation = split(data, test_fraction=0.2)
-    visible, scored = hold_out(validation)
-    ridges = [Ridge(as_float(precision)) for precision in np.logspace(6, 0, 13)]
-    if not np.asarray(scored.counts).any():
-        return ridges[0]
-    fit, scores = None, []
-    for ridge in ridges:
-        model = GLM(as_priors(ridge), **settings)
-        fit = fit_best(model, train, key=jax.random.key(0), num_restarts=1, init=fit, tol=1e-6)
-        if was_interrupted(fit):
-            raise KeyboardInterrupt
-        scores.append(float(held_out_score(model, fit.params, visible, scored)))
-        if scores[-1] < max(scores) - 1e-3:
-            break
-    return ridges[np.argmax(scores)]
+    return settings | {"prior": validated_ridge(GLM(None, **settings), train)}
 
 
 BASELINE = "gamma_poisson"
@@ -94,7 +69,7 @@ CANDIDATES = {
     BASELINE: Candidate(GammaPoisson),
     "mixture": Candidate(PoissonMixture, _states, num_restarts=4, shows="probabilities"),
     "hmm": Candidate(PoissonHMM, _states, num_restarts=4, shows="probabilities"),
-    "glm": Candidate(GLM, _coupling),
+    "glm": Candidate(GLM, _coupling, tol=1e-6),
     "gpfa": Candidate(GPFA, _latents, shows="mean"),
     "plds": Candidate(PLDS, _latents, shows="mean"),
     "lfads": Candidate(LFADS, _network, shows="mean"),
@@ -117,7 +92,7 @@ def _entry_for(model: Model) -> Candidate:
     """The user's own model, treated as the table treats others of its class."""
     entries = (entry for entry in CANDIDATES.values() if entry.model_class is type(model))
     entry = next(entries, Candidate(type(model)))
-    return replace(entry, model_class=lambda: model, settings=lambda train: {})
+    return replace(entry, model_class=lambda: model, settings=lambda train: {}, tol=None)
 
 
 def _table_name(asked: str) -> str:

@@ -179,7 +179,14 @@ def _evaluate(
     """The fields of the candidate's `Row`."""
     model = candidate.model_class(**candidate.settings(train))
     visible, scored = hold_out(test)
-    fit = fit_best(model, train, key=key, num_restarts=candidate.num_restarts, progress=progress)
+    fit = fit_best(
+        model,
+        train,
+        key=key,
+        num_restarts=candidate.num_restarts,
+        tol=candidate.tol,
+        progress=progress,
+    )
     results = {"model": model, "fit": fit, "status": Status(int(fit.status)).name.lower()}
     if fit.failed:
         return results

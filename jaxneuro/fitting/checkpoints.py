@@ -62,7 +62,8 @@ def _digest(problem: Problem, key: PRNGKeyArray) -> str:
     """Of the model, the data, the start and the tolerance, with their shapes."""
     arrays: dict[str, Any] = {}
     start = problem.init, jax.random.key_data(key), problem.tol
-    data = {name: value for name, value in vars(problem.data).items() if name != "labels"}
+    given = problem.data if problem.given is None else problem.given
+    data = {name: value for name, value in vars(given).items() if name != "labels"}
     outline = describe([problem.model, start, data], "", arrays)
     shapes = [(array.shape, array.dtype.name) for array in arrays.values()]
     digest = hashlib.sha256(json.dumps([outline, shapes]).encode())

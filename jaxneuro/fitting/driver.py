@@ -106,7 +106,9 @@ def problem_of(
     # Arrays made before a switch of precision would change type inside the loop.
     model, data, init, checkpoint = jax.tree.map(_in_precision, (model, data, init, checkpoint))
     accelerate = accelerate and (solver.differentiable or not unroll)
-    return Problem(model, data, init, checkpoint, as_float(tol), int(max_steps), accelerate)
+    arranged = model.arranged(data) if accelerate else data
+    settings = as_float(tol), int(max_steps), accelerate
+    return Problem(model, arranged, init, checkpoint, *settings, None if arranged is data else data)
 
 
 def as_key(key: PRNGKeyArray | None) -> PRNGKeyArray:

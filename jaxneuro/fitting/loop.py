@@ -20,7 +20,7 @@ from jaxneuro.solvers.result import Fit, Status
 
 
 class Problem(eqx.Module):
-    """Everything that defines a fit, but for its key."""
+    """Everything that defines a fit, but for its key. `data` are `given`, as the model arranged them."""
 
     model: Model
     data: Trials
@@ -29,6 +29,7 @@ class Problem(eqx.Module):
     tol: Float[Array, ""]
     max_steps: int = eqx.field(static=True)
     accelerate: bool = eqx.field(static=True)
+    given: Trials | None = None
 
     @property
     def solver(self) -> Solver:
@@ -63,7 +64,10 @@ def fixed_point_state(state: State) -> State:
 def begin(problem: Problem, key: PRNGKeyArray) -> tuple[Carry, Constants]:
     make_room()
     model, data = problem.model, problem.data
-    state = model.init(data, key=key) if problem.init is None else model.resume(problem.init, data)
+    start = problem.init
+    if start is None and problem.given is not None:
+        start = model.init(problem.given, key=key).params
+    state = model.init(data, key=key) if start is None else model.resume(start, data)
     kept = fixed_point_state(state)
     if problem.checkpoint is not None:
         state = model.solver.restore(problem.checkpoint, state)

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxneuro.data.checks import positions_of
+from jaxneuro.data.folding import Links
 from jaxneuro.data.trials import Trials
 from jaxneuro.features.sizes import sizes_of_inputs
 from jaxneuro.numerics.densities import positive, safe_divide
@@ -140,6 +141,7 @@ class Regressors(eqx.Module):
     basis: Float[Array, "time cosine"] | None
     free: Float[Array, " regressor"]
     in_trial: Bool[Array, "trial time"]
+    links: Links | None
 
     @classmethod
     def of(
@@ -161,10 +163,17 @@ class Regressors(eqx.Module):
             basis = as_float(time_basis(data.num_bins, timescale))
             columns.append(basis[None] * data.in_trial[..., None])
             free += ["time_locked_mean" not in frozen] * basis.shape[1]
-        return cls(jnp.concatenate(columns, -1), gains, basis, as_float(free), data.in_trial)
+        features = jnp.concatenate(columns, -1)
+        return cls(features, gains, basis, as_float(free), data.in_trial, data.links)
 
     def __len__(self) -> int:
         return len(self.free)
+
+    @property
+    def duration(self) -> Float[Array, ""]:
+        """The mean number of bins in a trial."""
+        begins = self.in_trial.any(1) & (True if self.links is None else ~self.links.continues)
+        return self.in_trial.sum() / begins.sum()
 
     def weights(self, effects: KnownEffects, num_neurons: int) -> Weights:
         """Those that come closest to these effects. An effect that they lack has zeros."""

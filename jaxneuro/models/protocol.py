@@ -124,6 +124,10 @@ class Model(eqx.Module):
                 f"{self.params_class.__name__}. Give each model its own fit."
             )
 
+    def arranged(self, data: Trials) -> Trials:
+        """The same data in the layout that suits the solver's steps. `init` gets them as given."""
+        return data
+
     def resume(self, params: Any, data: Trials) -> State:
         """The state from which to continue with these parameters."""
         return State(params)

@@ -122,8 +122,12 @@ def _prior_curvature(problem: Regression, weights: Array) -> tuple[Matrix, Array
         rows = jax.vmap(hessian_times, (None, 0))(direction, problem.neurons)
         return rows.mean(0), (rows @ direction).clip(0)
 
-    batch_size = max(1, 2**24 // weights.size)
-    mean, diagonals = jax.lax.map(mean_and_diagonal, jnp.eye(size), batch_size=batch_size)
+    if prior.is_separable:
+        diagonals = jax.vmap(hessian_times, (None, 0), 1)(jnp.ones(size), problem.neurons)
+        mean = jnp.diag(diagonals.mean(1))
+    else:
+        batch_size = max(1, 2**24 // weights.size)
+        mean, diagonals = jax.lax.map(mean_and_diagonal, jnp.eye(size), batch_size=batch_size)
     softest = diagonals.min(1, where=diagonals > 0, initial=jnp.inf)
     covered = jnp.isfinite(softest) & (jnp.diagonal(mean) > 0)
     softest = jnp.where(covered, softest, 0)

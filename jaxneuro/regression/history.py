@@ -15,14 +15,14 @@ class History(eqx.Module):
     Attributes:
         own_basis: Filters each neuron's own spikes, for that neuron alone.
         coupling_basis: Filters the spikes of each of `sources`, for every neuron.
-        num_bins: The length of a trial. Bins are numbered through all trials.
+        places: Of each bin in its trial. Bins are numbered through all trials.
     """
 
     own_basis: Float[Array, "own_lag own_function"] | None
     coupling_basis: Float[Array, "lag function"] | None
     sources: Int[Array, " source"]
     mean_counts: Float[Array, " neuron"]
-    num_bins: int = eqx.field(static=True)
+    places: Int[Array, " bin"]
     real_valued: bool = eqx.field(static=True, default=False)
 
     @property
@@ -67,7 +67,9 @@ class History(eqx.Module):
 
         offsets = jnp.arange(_BLOCK)
         lags = offsets[:, None] + num_lags - jnp.arange(num_lags + _BLOCK)[None]
-        reach = jnp.minimum((starts[:, None] + offsets[None]) % self.num_bins, num_lags)
+        reach = jnp.take(self.places, starts[:, None] + offsets[None], mode="clip").clip(
+            max=num_lags
+        )
         inside = (lags[None] >= 1) & (lags[None] <= reach[..., None])
         kernels = basis[jnp.clip(lags - 1, 0, num_lags - 1)].swapaxes(1, 2)
         toeplitz = jnp.where(inside[:, :, None], kernels[None], 0)

@@ -25,6 +25,11 @@ class SmoothPrior(eqx.Module):
     def __call__(self, weights: Float[Array, " feature"], neuron: Int[Array, ""]) -> Array:
         """The log density of one neuron's weights."""
 
+    @property
+    def is_separable(self) -> bool:
+        """Whether it is known to be a sum over the weights."""
+        return False
+
 
 class Regression(eqx.Module):
     """Independent concave problems, one for each neuron.

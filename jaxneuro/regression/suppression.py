@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxneuro.regression.history import History
 
@@ -49,17 +49,17 @@ class Refractory(eqx.Module):
 
     basis: Float[Array, "lag function"]
     mean_counts: Float[Array, " neuron"]
-    num_bins: int = eqx.field(static=True)
+    places: Int[Array, " bin"]
 
     @classmethod
     def of(cls, history: History | None) -> "Refractory | None":
         if history is None or history.own_basis is None:
             return None
-        return cls(history.own_basis[:_REFRACTORY_LAGS], history.mean_counts, history.num_bins)
+        return cls(history.own_basis[:_REFRACTORY_LAGS], history.mean_counts, history.places)
 
     def known(
         self, exposure: Float[Array, "bin #neuron"], first: Array | int, size: int
     ) -> Float[Array, "size lag #neuron"]:
         bins, lags = first + jnp.arange(size)[:, None], 1 + jnp.arange(len(self.basis))[None]
         earlier = jnp.take(exposure, bins - lags, 0, mode="clip")
-        return jnp.where((lags <= bins % self.num_bins)[..., None], earlier, 0)
+        return jnp.where((lags <= jnp.take(self.places, bins, mode="clip"))[..., None], earlier, 0)

@@ -35,7 +35,7 @@ def _tangent(primals: tuple[Kernels, Evidence], tangents: tuple[Kernels, Evidenc
 
 
 def _value_and_gradients(kernels: Kernels, evidence: Evidence) -> tuple[Array, tuple[Array, ...]]:
-    shifts, precision, in_trial = evidence
+    shifts, precision, in_trial, _ = evidence
     if precision.ndim > 2:
         return _trial_by_trial(kernels, shifts, precision)
     num_trials, num_bins, size = shifts.shape

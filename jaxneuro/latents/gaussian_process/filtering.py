@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxneuro.data.folding import Links
 from jaxneuro.latents.gaussian_process.kernel import WHITE, state_change
 from jaxneuro.numerics.linear import inverse_and_log_determinant
 from jaxneuro.numerics.sampling import draw
@@ -27,6 +28,7 @@ class Evidence(NamedTuple):
     shifts: Latents
     precision: Float[Array, "latent latent"] | Float[Array, "trial time latent latent"]
     in_trial: Bool[Array, "trial time"]
+    links: Links | None = None
 
 
 class _Estimate(NamedTuple):
@@ -43,6 +45,7 @@ class _Record(NamedTuple):
     weighted_innovations: Float[Array, "row latent"]
     filtered: Float[Array, "row latent"]
     log_determinant: Float[Array, ""]
+    following: _Estimate
 
     def log_normalizers(self, shifts: Float[Array, "time row latent"]) -> Float[Array, "time row"]:
         fit = (shifts * self.filtered + self.predicted * self.weighted_innovations).sum(-1)
@@ -138,18 +141,21 @@ def _filter(
             weighted_innovations,
             predicted + weighted_innovations @ variance,
             log_determinant,
+            following,
         )
 
     return jax.lax.scan(advance, start, (shifts, precision if precision.ndim == 3 else None))
 
 
-def by_segments(change: Square, evidence: Evidence, length: int) -> Float[Array, ""]:
+def by_segments(timescales: Array, evidence: Evidence, length: int) -> Float[Array, ""]:
     """Filter all segments side by side, as if each began at a known state of zero.
 
     Extra rows that begin at the unit vectors show how everything depends on that state. Each
-    segment then acts as one observation of its first state, and a short filter joins them.
+    segment then acts as one observation of its first state, and a short filter joins them. Rows
+    with `links` are segments already.
     """
-    num_trials, size = len(evidence.in_trial), len(change)
+    change, links = state_change(timescales), evidence.links
+    num_trials, size = len(evidence.in_trial) if links is None else 1, len(change)
     shifts, ahead, in_trial = (
         jax.lax.collapse(_cut(values, length), 0, 2).swapaxes(0, 1)
         for values in (evidence.shifts, _one_ahead(evidence), evidence.in_trial)
@@ -159,32 +165,54 @@ def by_segments(change: Square, evidence: Evidence, length: int) -> Float[Array,
         change, known, jnp.pad(shifts, ((0, 0), (size, 0), (0, 0))), evidence.precision
     )
 
-    responses, transfer = record.predicted[:, :size], ends.means[:size]
+    responses, lengths = record.predicted[:, :size], in_trial.sum(0)
     precisions = jnp.cumsum(-responses @ record.weighted_innovations[:, :size].swapaxes(1, 2), 0)
     precisions = jnp.pad(precisions, ((1, 0), (0, 0), (0, 0)))
-    record = _Record(*(rows[:, size:] for rows in record[:3]), record.log_determinant)  # type: ignore[call-arg]
+    record = _Record(*(rows[:, size:] for rows in record[:3]), *record[3:])  # type: ignore[call-arg, arg-type]
     first_shifts = jnp.einsum(
         "tsl,trl->rs", responses, record.weighted_innovations * in_trial[..., None] + ahead
     )
     within = jnp.where(in_trial, record.log_normalizers(shifts), 0).sum()
     within += (ahead * record.predicted).sum()
 
-    def join(estimate: tuple[Array, Square], segment: tuple[Array, Array, Array]) -> tuple:
-        (mean, covariance), (shift, num_bins, end) = estimate, segment
-        seen = precisions[num_bins]
+    # A segment that begins at the state x leaves the next at Normal(x @ transfer + end, noise).
+    shared, own = (ends.means[:size], ends.covariance), (ends.means[size:],)
+    if links is not None:
+        shared, own = (), _across_links(timescales, record.following, lengths, links)  # type: ignore[assignment]
+
+    def join(estimate: tuple[Array, Square], segment: tuple) -> tuple:
+        (mean, covariance), (shift, seen, end, transfer, noise) = estimate, (*segment, *shared)
         discount, log_determinant = inverse_and_log_determinant(jnp.eye(size) + seen @ covariance)
         weighted_innovation = discount @ (shift - seen @ mean)
         filtered = mean + covariance @ weighted_innovation
         carried = transfer.T @ covariance @ discount @ transfer
-        following = (filtered @ transfer + end, (carried + carried.T) / 2 + ends.covariance)
+        following = (filtered @ transfer + end, (carried + carried.T) / 2 + noise)
         return following, (shift @ filtered + mean @ weighted_innovation - log_determinant) / 2
 
     def of_trial(segments: tuple) -> Array:
         return jax.lax.scan(join, (jnp.zeros(size), jnp.eye(size)), segments)[1].sum()
 
-    segments = (first_shifts, in_trial.sum(0), ends.means[size:])
+    segments = (first_shifts, precisions[lengths], *own)
     by_trial = jax.tree.map(lambda rows: rows.reshape(num_trials, -1, *rows.shape[1:]), segments)
     return within + jax.vmap(of_trial)(by_trial).sum()
+
+
+def _across_links(
+    timescales: Array, following: _Estimate, lengths: Array, links: Links
+) -> tuple[Array, Array, Array]:
+    """Each row's end, transfer and noise: through its own bins, and over any gap to the next row."""
+    size, last = following.covariance.shape[-1], jnp.maximum(lengths - 1, 0)
+    gaps = jnp.roll(links.places, -1) - links.places - lengths
+    changes = jax.vmap(state_change)(timescales[None] / jnp.maximum(gaps, 1)[:, None])
+    changes = jnp.where((gaps > 0)[:, None, None], changes, 0)
+    # A new trial forgets the last one.
+    changes = jnp.where(jnp.roll(links.continues, -1)[:, None, None], changes, -jnp.eye(size)[None])
+    ends = following.means[last, size + jnp.arange(len(last))]
+    means = jnp.concatenate([ends[:, None], following.means[last, :size]], 1)
+    means, noise = jax.vmap(lambda each, change: _carried_on(each, change, _process_noise(change)))(
+        _Estimate(means, following.covariance[last]), changes
+    )
+    return means[:, 0], means[:, 1:], noise
 
 
 def bin_by_bin(change: Square, evidence: Evidence) -> Float[Array, ""]:

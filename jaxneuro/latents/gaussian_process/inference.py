@@ -19,25 +19,30 @@ _DENSE_BINS = 128
 _DENSE_SIZE = 1200
 
 
+def is_short(num_bins: int, num_latents: int) -> bool:
+    """Whether one dense factor serves all trials."""
+    return num_bins <= _DENSE_BINS and num_bins * num_latents <= _DENSE_SIZE
+
+
 def log_normalizer(timescales: Float[Array, " latent"], evidence: Evidence) -> Float[Array, ""]:
     """Summed over the trials, by the cheapest route. All routes agree to rounding."""
     num_trials, num_bins, num_latents = evidence.shifts.shape
+    if evidence.links is not None:
+        return filtering.by_segments(timescales, evidence, num_bins)
     if evidence.precision.ndim > 2:
         return filtering.bin_by_bin(state_change(timescales), evidence)
-    if num_bins <= _DENSE_BINS and num_bins * num_latents <= _DENSE_SIZE:
+    if is_short(num_bins, num_latents):
         return dense.log_normalizer(kernel_matrices(timescales, num_bins), evidence)
     if num_bins <= 64 * max(num_trials, 4):
         return filtering.all_trials(state_change(timescales), evidence)
-    return filtering.by_segments(
-        state_change(timescales), evidence, math.isqrt(4 * num_trials * num_bins)
-    )
+    return filtering.by_segments(timescales, evidence, math.isqrt(4 * num_trials * num_bins))
 
 
 def posterior_moments(timescales: Array, evidence: Evidence) -> tuple[Array, Latents, Array]:
     """The log normaliser, E[x], and E[x xᵀ] summed over the bins that share each precision."""
 
     def of_evidence(shifts: Latents, precision: Array) -> Array:
-        return log_normalizer(timescales, Evidence(shifts, precision, evidence.in_trial))
+        return log_normalizer(timescales, evidence._replace(shifts=shifts, precision=precision))
 
     value, (means, gradient) = jax.value_and_grad(of_evidence, (0, 1))(*evidence[:2])
     return value, means, -(gradient + gradient.swapaxes(-1, -2))
@@ -47,7 +52,7 @@ def marginal_covariances(
     timescales: Array, evidence: Evidence
 ) -> Float[Array, "trial time latent latent"]:
     """With no shifts the posterior mean is zero, so second moments are covariances."""
-    shifts, precision, in_trial = evidence
+    shifts, precision, in_trial, _ = evidence
     if precision.ndim == 2:
         precision = precision[None, None] * in_trial[..., None, None]
     return posterior_moments(timescales, Evidence(jnp.zeros_like(shifts), precision, in_trial))[2]

@@ -33,7 +33,7 @@ def exact(timescales: Timescales, evidence: Evidence) -> GPPosterior:
     So KL = E[log sites] − log Z. The gradient of log Z is E[x] in a shift, and −½ E[x xᵀ] in a
     precision.
     """
-    shifts, precisions, in_trial = evidence
+    shifts, precisions, in_trial, _ = evidence
     log_z, (gradient, mean, halves) = jax.value_and_grad(_log_normalizer, (0, 1, 2))(
         jnp.log(timescales), shifts, precisions, in_trial
     )
@@ -48,7 +48,7 @@ def factorized(timescales: Timescales, evidence: Evidence) -> GPPosterior:
     Each latent keeps its diagonal entry D of the precisions. With Σ the covariance under D, the
     mean is Σ s, where s + (precisions − D) Σ s = shifts.
     """
-    shifts, precisions, in_trial = evidence
+    shifts, precisions, in_trial, _ = evidence
     identity, diagonal = jnp.eye(len(timescales))[None, None], jnp.diagonal(precisions, 0, 2, 3)
     route = _by_matrices if in_trial.shape[1] <= _DENSE_BINS else _by_filters
     covariance_times, posterior_at = route(timescales, diagonal, in_trial)

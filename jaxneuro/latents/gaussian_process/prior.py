@@ -63,7 +63,9 @@ class GaussianProcess(NamedTuple):
     def sample(self, key: PRNGKeyArray, inputs: Inputs) -> Latents:
         return sample_latents(self.timescales, key, *inputs.shape[:2])
 
-    def smoother(self, inputs: Inputs, in_trial: Bool[Array, "trial time"]) -> GPSmoother:
+    def smoother(
+        self, inputs: Inputs, in_trial: Bool[Array, "trial time"], links: None = None
+    ) -> GPSmoother:
         return GPSmoother(self.timescales, in_trial)
 
     def spectral_density(

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from jaxneuro.numerics.linear import symmetric
 from jaxneuro.numerics.stacks import Matrices, Vectors
+from jaxneuro.numerics.tracing import select
 
 
 class Site(NamedTuple):
@@ -61,38 +62,47 @@ class Cut(NamedTuple):
         return blocks.reshape(*lanes.shape[1:-1], -1, blocks.shape[-1])[..., : self.num_bins, :]
 
 
-def futures(cut: Cut, own: Site, across: Transition) -> tuple[Site, Transition]:
+def futures(
+    joined: Bool[Array, " block"], own: Site, across: Transition
+) -> tuple[Site, Transition]:
     """What all later blocks say of the bin after each block, and the transitions given that.
 
     `own` is what a block alone says of its first bin, and `across` leads from there to the next.
+    A block that is not `joined` to the one before begins a trial.
     """
 
-    def step_back(future: Site, inputs: tuple[Site, Transition]) -> tuple[Site, tuple]:
-        own, (matrix, offset, noise) = inputs
+    def step_back(future: Site, inputs: tuple) -> tuple[Site, tuple]:
+        own, (matrix, offset, noise), joined = inputs
         system = jnp.eye(len(noise[0]))[None] + noise @ future.precision
         right = jnp.concatenate([matrix, offset + noise @ future.shift, noise], -1)
         size = matrix.shape[-1]
         given = Transition(*jnp.split(jnp.linalg.solve(system, right), [size, size + 1], -1))
         precision = symmetric(matrix.mT @ future.precision @ given.matrix)
         shift = given.matrix.mT @ (future.shift - future.precision @ offset)
-        return Site(own.precision + precision, own.shift + shift), (future, given)
+        earlier = Site(joined * (own.precision + precision), joined * (own.shift + shift))
+        return earlier, (future, given)
 
-    summaries = _by_block((own, across), cut.num_blocks)
+    summaries = _by_block((own, across), len(joined))
     nothing = jax.tree.map(lambda leaf: jnp.zeros_like(leaf[0]), summaries[0])
-    _, (future, crossings) = jax.lax.scan(step_back, nothing, summaries, reverse=True)
+    _, (future, crossings) = jax.lax.scan(step_back, nothing, (*summaries, joined), reverse=True)
     return Site(_stacked(future.precision), _stacked(future.shift)[:, 0]), crossings
 
 
-def starts(first: Marginal, crossings: Transition) -> Marginal:
-    """The posterior of each block's first bin, from that of the first block's."""
+def starts(joined: Bool[Array, " block"], fresh: Marginal, crossings: Transition) -> Marginal:
+    """The posterior of each block's first bin. `fresh` has those of the blocks that begin trials."""
+    num_trials = crossings.matrix.shape[1]
+    fresh = _by_block(fresh, fresh.mean.shape[-1] // num_trials)
 
-    def step_on(state: Marginal, crossing: Transition) -> tuple[Marginal, Marginal]:
-        matrix, offset, noise = crossing
+    def step_on(state: Marginal, inputs: tuple) -> tuple[Marginal, Marginal]:
+        (matrix, offset, noise), block = inputs
+        state = select(
+            joined[block], state, jax.tree.map(lambda leaf: leaf[block % len(leaf)], fresh)
+        )
         covariance = symmetric(matrix @ state.covariance @ matrix.mT + noise)
         return Marginal(matrix @ state.mean + offset, covariance), state
 
-    first = jax.tree.map(lambda leaf: leaf[0], _by_block(first, 1))
-    _, states = jax.lax.scan(step_on, first, crossings)
+    first = jax.tree.map(lambda leaf: leaf[0], fresh)
+    _, states = jax.lax.scan(step_on, first, (crossings, jnp.arange(len(joined))))
     return Marginal(_stacked(states.mean)[:, 0], _stacked(states.covariance))
 
 

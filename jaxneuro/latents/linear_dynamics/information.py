@@ -29,6 +29,7 @@ class DynamicsData(NamedTuple):
     in_trial: Float[Array, "1 time trial"]
     pseudo_counts: Float[Array, ""]
     input_precision: Float[Array, " feature"]
+    duration: Float[Array, ""]
 
 
 def complete_data_step(
@@ -109,9 +110,9 @@ def dynamics_scoring(
     parameters each have a block of their own.
     """
     identity, in_trial = jnp.eye(len(dynamics)), data.in_trial
-    num_trials, num_bins = in_trial[:, 0].sum(), in_trial.sum()
+    num_trials, num_bins = in_trial.sum() / data.duration, in_trial.sum()
     num_steps, pseudo_counts = num_bins - num_trials, data.pseudo_counts
-    resolved, response = _spectra(dynamics, precision, num_trials / num_bins)
+    resolved, response = _spectra(dynamics, precision, 1 / data.duration)
     resolved_at_rest = symmetric(resolved[0].real)
 
     weights = num_steps * jnp.asarray(np.diff(_EDGES) / np.pi)

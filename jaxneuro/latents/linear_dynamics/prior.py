@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxneuro.latents.linear_dynamics.smoother import Chain, Moments, smooth
+from jaxneuro.data.folding import Links
+from jaxneuro.latents.linear_dynamics.smoother import Chain, Moments, shifted, smooth
 from jaxneuro.latents.linear_dynamics.stationary import Square, stationary_covariance
 from jaxneuro.latents.readout import Inputs
 from jaxneuro.numerics import stacks
@@ -85,15 +86,19 @@ class LinearDynamics(NamedTuple):
 
         return jax.lax.scan(step_on, 0 * first, pushes)[1].swapaxes(0, 1)
 
-    def smoother(self, inputs: Inputs, in_trial: Bool[Array, "trial time"]) -> Whitened:
+    def smoother(
+        self, inputs: Inputs, in_trial: Bool[Array, "trial time"], links: Links | None = None
+    ) -> Whitened:
         """Padding needs no care, since bins with no site change nothing before them."""
         root, inverse, initial_root = self._roots()
         drive = jnp.zeros((len(root), inputs.shape[1], 1))
         drive = drive.at[:, 0, 0].set(inverse @ self.initial_mean)
+        if (continues := None if links is None else links.continues) is not None:
+            drive *= ~continues[None, None]
         if self.input_weights.size:
             drive += stacks.mixed(inverse @ self.input_weights, inputs.T)
-        chain = Chain(inverse @ self.dynamics @ root, (inverse @ initial_root)[..., None], drive)
-        return Whitened(root, inverse, chain)
+        matrices = inverse @ self.dynamics @ root, (inverse @ initial_root)[..., None]
+        return Whitened(root, inverse, Chain(*matrices, drive, continues))
 
     def spectral_density(
         self, frequencies: Array, duration: Array
@@ -167,13 +172,16 @@ def expected_gradient(
     chain: Chain, moments: Moments, inputs: Float[Array, "feature time trial"]
 ) -> DynamicsChange:
     """Of E[log p(latents)] under a posterior. Each term is white noise times its regressor."""
-    first, later = moments.noise[:, 0], moments.noise[:, 1:]
-    by_input = stacks.summed_outer(later, inputs[:, 1:])
+    begins = 1 if chain.continues is None else ~chain.continues[None]
+    first = moments.noise[:, 0] * begins
+    later = moments.noise.at[:, 0].add(-first)
+    by_input = stacks.summed_outer(later, inputs)
     by_input += jax.scipy.linalg.solve_triangular(
         chain.initial_root[..., 0].T, first @ inputs[:, 0].T
     )
     return DynamicsChange(
-        stacks.summed_outer(later, moments.mean[:, :-1]) + moments.noise_by_state,
+        stacks.summed_outer(later, shifted(moments.mean, 1, chain.continues))
+        + moments.noise_by_state,
         jnp.column_stack([later.sum((1, 2)), by_input]),
         symmetric(stacks.summed_outer(later, later) - moments.resolved[1]) / 2,
         first.sum(1),

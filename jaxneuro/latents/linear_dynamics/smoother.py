@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxneuro.latents.linear_dynamics import blocks
 from jaxneuro.latents.linear_dynamics.blocks import Marginal, Site
@@ -24,11 +24,15 @@ type Triangles = Float[Array, "triangle time trial"]
 
 
 class Chain(NamedTuple):
-    """The prior, in the basis in which the noise of a transition is white."""
+    """The prior, in the basis in which the noise of a transition is white.
+
+    `continues` is True for a trial that is only the next part of the one before.
+    """
 
     dynamics: Float[Array, "latent latent"]
     initial_root: Float[Array, "latent latent #trial"]
     drive: Float[Array, "latent time #trial"]
+    continues: Bool[Array, " trial"] | None = None
 
 
 class Moments(NamedTuple):
@@ -69,40 +73,56 @@ class _Conditional(NamedTuple):
 
 
 def smooth(chain: Chain, precision: Triangles, shift: Series) -> Moments:
-    """Linear in the bins. Long trials are cut into blocks, which run side by side."""
-    size, num_bins, num_trials = shift.shape
-    num_lanes = precision.shape[-1]
-    cut = (
-        blocks.Cut.of(num_bins, num_trials) if num_lanes == num_trials else blocks.Cut(num_bins, 1)
-    )
+    """Linear in the bins. Long trials are cut into blocks, which run side by side.
+
+    A precision with one trial is that of all trials, whose covariances are then found only once.
+    """
+    (size, num_bins, num_trials), continues = shift.shape, chain.continues
+    sharing = num_trials // precision.shape[-1]
+    whole_trials = sharing > 1 or continues is not None
+    cut = blocks.Cut(num_bins, 1) if whole_trials else blocks.Cut.of(num_bins, num_trials)
     drive = jnp.broadcast_to(chain.drive, shift.shape)
-    onward = cut.split(jnp.pad(drive[:, 1:], ((0, 0), (0, 1), (0, 0))))
+    onward = cut.split(shifted(drive, -1, continues))
     sites = (cut.split(precision), cut.split(shift))
+    # Whether each block follows on from the last.
+    joined = continues if continues is not None else jnp.arange(cut.num_blocks) > 0
 
     future = Site(jnp.zeros((size, size, sites[0].shape[-1])), jnp.zeros(onward.shape[1:]))
-    if cut.num_blocks > 1:
+    if len(joined) > 1:
         own, steps = _backward(chain.dynamics, future, sites, onward)
-        future, crossings = blocks.futures(cut, own, _across(chain.dynamics, steps, onward))
+        future, crossings = blocks.futures(joined, own, _across(chain.dynamics, steps, onward))
     whole, steps = _backward(chain.dynamics, future, sites, onward)
 
     whole = jax.tree.map(lambda lanes: lanes[..., :num_trials], whole)
     start, first = update(drive[:, 0], chain.initial_root, whole)
-    if cut.num_blocks > 1:
-        start = blocks.starts(start, crossings)
+    if len(joined) > 1:
+        start = blocks.starts(joined, start, crossings)
     series, by_state, resolved = _forward(chain.dynamics, start, steps, onward)
     mean, covariance, lagged, noise, divergence = map(cut.join, series)
-    of_first = (
-        stacks.total(first.weighted_innovation**2 - first.gain_diagonal) + first.log_determinant
-    )
+
+    begins = jnp.ones(1) if continues is None else ~continues
+    of_first = stacks.total(first.weighted_innovation**2 - first.gain_diagonal)
+    divergence = divergence.sum(0) + begins * (of_first + first.log_determinant) / 2
+    noise = shifted(noise, 1, continues).at[:, 0].add(begins[None] * first.weighted_innovation)
     return Moments(
         mean,
         covariance,
         lagged,
-        jnp.concatenate([first.weighted_innovation[:, None], noise[:, :-1]], 1),
-        divergence.sum(0) + of_first / 2,
-        by_state * (num_trials / num_lanes),
-        jnp.stack([first.gain.sum(-1), resolved]) * (num_trials / num_lanes),
+        noise,
+        divergence if continues is None else divergence.sum(keepdims=True),
+        sharing * by_state,
+        sharing * jnp.stack([(first.gain * begins[None, None]).sum(-1), resolved]),
     )
+
+
+def shifted(series: Series, by: int, continues: Bool[Array, " trial"] | None) -> Series:
+    """One bin later or, by −1, earlier. Zeros come in from beyond a trial's ends."""
+    edge = jnp.zeros_like(series[:, :1])
+    if continues is not None and by > 0:
+        edge = jnp.roll(series[:, -1:], 1, 2) * continues[None, None]
+    elif continues is not None:
+        edge = jnp.roll(series[:, :1] * continues[None, None], -1, 2)
+    return jnp.concatenate([edge, series[:, :-1]] if by > 0 else [series[:, 1:], edge], 1)
 
 
 def update(mean: Vectors, root: Matrices, site: Site) -> tuple[Marginal, _Conditional]:

@@ -74,15 +74,22 @@ class Markov(NamedTuple):
         return markov.sample_prior(*self, key, shape)
 
     def condition(self, log_likelihoods: ByState, data: Trials) -> Conditioned:
-        log_marginal, probabilities, pairs = markov.smooth_states(self.chain(log_likelihoods, data))
-        firsts = jnp.where(data.in_trial[:, :1], probabilities[:, 0], 0).sum(0)
-        return Conditioned(log_marginal, probabilities, Markov(firsts, pairs))
+        log_marginal, probabilities, *counts = markov.smooth_states(
+            self.chain(log_likelihoods, data)
+        )
+        return Conditioned(
+            log_marginal, probabilities.reshape(log_likelihoods.shape), Markov(*counts)
+        )
 
     def most_likely(self, log_likelihoods: ByState, data: Trials) -> States:
         return markov.most_likely_path(self.chain(log_likelihoods, data))
 
     def chain(self, log_likelihoods: ByState, data: Trials) -> markov.HiddenChain:
-        return markov.HiddenChain(*self, log_likelihoods, data.in_trial)
+        if data.links is None:
+            return markov.HiddenChain(*self, log_likelihoods, data.in_trial)
+        restarts = jnp.outer(~data.links.continues, jnp.arange(data.num_bins) == 0)
+        series = log_likelihoods, data.in_trial, restarts
+        return markov.HiddenChain(*self, *(jax.lax.collapse(each, 0, 2)[None] for each in series))
 
 
 def dirichlet_mode(old: Array, counts: Array, concentration: Array) -> tuple[Array, Array]:

@@ -1,16 +1,18 @@
 """Three arithmetics in which the one recursion of `markov` sums or maximises over paths."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxneuro.numerics.densities import safe_log
 
 # Finite, so that impossible paths give zero gradients rather than NaN.
 LOG_ZERO = -1e30
+_FEW = 16
 
 
 class Semiring(NamedTuple):
@@ -22,16 +24,21 @@ class Semiring(NamedTuple):
     to_log: Callable[[Array], Array]
     multiply: Callable[[Array, Array], Array]
     divide: Callable[[Array, Array], Array]
-    total: Callable[..., Array]
+    add: Callable[[Array, Array], Array]
+    reduce: Callable[..., Array]
 
-    def normalize(self, values: Array) -> Array:
-        return self.divide(values, self.total(values, axis=-1, keepdims=True))
+    def total(self, values: Array, axis: int, keepdims: bool = False) -> Array:
+        """A few terms are written out, so that they fuse with their neighbours."""
+        if values.shape[axis] > _FEW or self is LOG:
+            return self.reduce(values, axis=axis, keepdims=keepdims)
+        terms = (jax.lax.index_in_dim(values, i, axis, keepdims) for i in range(values.shape[axis]))
+        return functools.reduce(self.add, terms)
 
-    def matmul(self, left: Array, right: Array) -> Array:
-        # Inside a loop, a small product runs faster fused with its neighbours than in a library.
-        if self is SCALED and len(right) > 24:
-            return left @ right
-        return self.total(self.multiply(left[:, :, None], right[None]), axis=1)
+    def carried(self, messages: Float[Array, "origin state lane"], matrix: Array) -> Array:
+        """Each message times the matrix."""
+        if self is SCALED and len(matrix) > _FEW:
+            return matrix.T @ messages
+        return self.total(self.multiply(messages[:, :, None], matrix[None, ..., None]), axis=1)
 
 
 def _same(values: Array) -> Array:
@@ -42,11 +49,11 @@ def _log(values: Array) -> Array:
     return safe_log(values, LOG_ZERO)
 
 
-SCALED = Semiring(_same, _same, jnp.exp, _log, jnp.multiply, jnp.divide, jnp.sum)
+SCALED = Semiring(_same, _same, jnp.exp, _log, jnp.multiply, jnp.divide, jnp.add, jnp.sum)
 """Plain probabilities: fast, but one below 1e-38 is lost in float32."""
 
-LOG = Semiring(_log, jnp.exp, _same, _same, jnp.add, jnp.subtract, jax.nn.logsumexp)
+LOG = Semiring(_log, jnp.exp, _same, _same, jnp.add, jnp.subtract, jnp.logaddexp, jax.nn.logsumexp)
 """Log probabilities: exact at any size, at the cost of an exponential for each pair of states."""
 
-MAX = LOG._replace(total=jnp.max)
+MAX = LOG._replace(add=jnp.maximum, reduce=jnp.max)
 """Log probabilities of the best path rather than of all paths."""

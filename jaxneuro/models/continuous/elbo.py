@@ -187,7 +187,7 @@ class ELBO(Objective):
         return total + self.regressors.log_prior(self.regressors.weights(point, len(offset)))
 
     def blocks(self, point: Any) -> tuple[Any, Emissions]:
-        smoother = point.prior.smoother(self.inputs, self.in_trial)
+        smoother = point.prior.smoother(self.inputs, self.in_trial, self.regressors.links)
         return smoother, point.emissions(
             self.likelihood, self.observations, self.inputs, smoother.root
         )
@@ -285,7 +285,7 @@ class ELBO(Objective):
     # Pieces of the inverse curvature that every prior needs.
 
     def spectral_density(self, point: Any) -> Callable[[Array], Array]:
-        duration = self.in_trial.sum() / self.in_trial.any(1).sum()
+        duration = self.regressors.duration
         return lambda frequencies: point.prior.spectral_density(frequencies, duration)
 
     def effect_scoring(

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import listed
+from jaxneuro.data.folding import folded
 from jaxneuro.data.trials import Trials
 from jaxneuro.features.curves import Curve
 from jaxneuro.models.glm.evidence import log_evidences
@@ -152,15 +153,16 @@ class GLM(GLMStructure):
         drawn = like.with_counts(simulate(problem, params, like, key))
         return None, replace(drawn, real_valued=self.accepts_real_values)
 
+    def arranged(self, data: Trials) -> Trials:
+        return folded(data, row_cost=1, step_cost=0)
+
     def resume(self, params: GLMParams | None, data: Trials) -> State:
         data = as_seen_by(params, data)
         problem = self.regression(data, totals=(totals := self.totals(data)))
         design = problem.design.stored()
         features = None if design is problem.design else (design.shared, design.own)
         problem, start = replace(problem, design=design), self._start(problem, data)
-        own_basis: Any = self.bases(data.bin_width)[0]
-        own_basis = None if own_basis is None else jnp.asarray(own_basis, float)
-        geometry = geometry_of(problem, start, own_basis)
+        geometry = self._geometry(problem, start, data)
         if params is not None:
             held = problem.silent[:, None] | ~jax.vmap(problem.movable)(problem.neurons)
             start = jnp.where(held, start, coefficients_of(params, problem))
@@ -183,6 +185,11 @@ class GLM(GLMStructure):
             "and a new spike in such a bin scores very badly. The default prior would bound them."
         )
         return [remark] if pairs else []
+
+    def _geometry(self, problem: Regression, start: Coefficients, data: Trials) -> Geometry:
+        own_basis: Any = self.bases(data.bin_width)[0]
+        own_basis = None if own_basis is None else jnp.asarray(own_basis, float)
+        return geometry_of(problem, start, own_basis)
 
     def _start(self, problem: Regression, data: Trials) -> Coefficients:
         """Constant rates, but for what is frozen."""

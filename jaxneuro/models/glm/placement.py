@@ -52,6 +52,10 @@ class PlacedPriors(SmoothPrior):
         ]
         return np.concatenate(rows)
 
+    @property
+    def is_separable(self) -> bool:
+        return all(isinstance(prior, Ridge | Lasso) for prior in self.priors)
+
     def _placed(self) -> list[tuple[Prior, slice]]:
         return [(prior, slice(*rows)) for prior, rows in zip(self.priors, self.ranges, strict=True)]
 

@@ -265,7 +265,9 @@ class GLMStructure(ClassicalModel):
             unknown = (
                 means if params is None or params.mean_counts is None else params.mean_counts * gain
             )
-            history = History(own, coupled, sources, unknown, data.num_bins, likelihood.real_valued)
+            first = jnp.zeros(len(data), int) if data.links is None else data.links.places
+            places = (first[:, None] + jnp.arange(data.num_bins)[None]).ravel()
+            history = History(own, coupled, sources, unknown, places, likelihood.real_valued)
 
         multiplies = self.link == "exp" and not likelihood.real_valued
         counts = data.counts if scale is None else data.counts * gain[None, None]

@@ -110,7 +110,7 @@ class MarginalLikelihood(Objective):
         loadings, noise, num_bins = params.loadings, params.noise, observations.num_bins
         assert noise is not None
         information = jnp.maximum(observations.num_seen, 1) / (noise * num_bins)
-        duration = observations.in_trial.sum() / observations.in_trial.any(1).sum()
+        duration = self.regressors.duration
         on_loadings, explained = loading_scoring(
             loadings,
             params.timescales_in_bins,

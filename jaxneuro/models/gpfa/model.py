@@ -19,8 +19,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import check_at_least
+from jaxneuro.data.folding import folded, folded_around_gaps
 from jaxneuro.data.trials import Trials
-from jaxneuro.latents.gaussian_process.inference import marginal_covariances, posterior_moments
+from jaxneuro.latents.gaussian_process.inference import (
+    is_short,
+    marginal_covariances,
+    posterior_moments,
+)
 from jaxneuro.latents.readout import centered_inputs
 from jaxneuro.latents.sites import Pass, converged, e_step
 from jaxneuro.likelihoods import Family, Gaussian
@@ -96,6 +101,22 @@ class GPFA(ContinuousModel):
         readout = starting_readout(objective, loadings * spreads[:, None], means)
         start = GPFAParams(**readout, timescales=timescales * width, bin_width=width)
         return objective.state(objective.completed(start))
+
+    def arranged(self, data: Trials) -> Trials:
+        """Rows share one filter, so they need weights that do not change in time."""
+        steady = data.partial_exposure is None or data.exposure_pattern != "any"
+        if self.time_locked or not self._is_gaussian or not steady:
+            return data
+        # Linking two rows, or a step of the filter, takes products of matrices of the state's size.
+        cost = 40 * self.num_latents
+        if data.mask is not None and data.mask.ndim == 3:
+            unfolded = data.num_trials * data.num_bins * cost / 4
+            return folded_around_gaps(data, row_cost=cost, step_cost=cost, most_cost=unfolded)
+        return (
+            data
+            if is_short(data.num_bins, self.num_latents)
+            else folded(data, row_cost=cost, step_cost=cost)
+        )
 
     def resume(self, params: GPFAParams, data: Trials) -> State:
         bare = replace(params, readout_weights=None, readout_bias=None, readout_effects=None)

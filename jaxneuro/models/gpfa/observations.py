@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxneuro.data.folding import Links
 from jaxneuro.data.trials import Trials
 from jaxneuro.latents.gaussian_process.inference import Evidence, log_normalizer
 from jaxneuro.latents.readout import Inputs
@@ -37,6 +38,7 @@ class GaussianData(NamedTuple):
     num_seen: Float[Array, " neuron"]
     num_entries: Float[Array, " neuron"]
     log_weight: Float[Array, ""]
+    links: Links | None
 
     @property
     def weights(self) -> Float[Array, "trial time neuron"]:
@@ -91,7 +93,7 @@ class GaussianData(NamedTuple):
             products = scaled[:, :, None] * params.loadings[:, None]
             precision = self.seen @ products.reshape(len(scaled), -1)
             precision = precision.reshape(*self.in_trial.shape, *products.shape[1:])
-        return Evidence(self.centered @ scaled - expected, precision, self.in_trial)
+        return Evidence(self.centered @ scaled - expected, precision, self.in_trial, self.links)
 
     def mean_precision(self, evidence: Evidence) -> Float[Array, "latent latent"]:
         precision = evidence.precision
@@ -143,7 +145,7 @@ def observations_of(data: Trials) -> GaussianData:
     mean, deviations = rough + rest, deviations - rest[None, None]
     variance = safe_divide(weighted(deviations**2).sum((0, 1)), num_seen, 0.0)
     totals = num_seen, total((seen > 0).astype(seen.dtype)), total(safe_log(seen, 0)).sum()
-    return GaussianData(weighted(deviations), seen, in_trial, mean, variance, *totals)
+    return GaussianData(weighted(deviations), seen, in_trial, mean, variance, *totals, data.links)
 
 
 def _root(counts: Array) -> Array:

@@ -68,7 +68,7 @@ class GPFAObjective(ELBO):
             params.timescales_in_bins,
             totals / num_bins,
             num_bins,
-            num_bins / self.in_trial.any(1).sum(),
+            self.regressors.duration,
             (at.gradient.loadings, at.gradient.prior),
         )
         # A neuron is most informative where it fires most, so its loadings pivot about there.

@@ -35,6 +35,7 @@ from jaxneuro.solvers.stochastic_gradient import StochasticGradient
 _LONGEST_WHOLE_TRIAL = 150
 _WINDOW_SECONDS, _WINDOW_BINS = 1.0, (50, 200)
 _BINS_PER_BATCH = 2240
+_ENTRIES_PER_BATCH = 250 * _BINS_PER_BATCH  # More neurons make each bin's gradient less noisy.
 _SEARCH_RANGES = {
     "learning_rate": (2e-3, 2e-2),
     "initial_kl_weight": (0.1, 1.5),
@@ -66,7 +67,8 @@ class LFADS(LinearReadoutModel):
         encoder_size, controller_size, generator_size: GRU units. The encoder has two such GRUs.
         window: Longer trials are cut into windows of this many bins. By default, trials of up to
             150 bins stay whole, and longer ones get windows of 1 s, within 50 to 200 bins.
-        batch_size: By default, about 2,240 bins' worth, and from 16 to 64 trials or windows.
+        batch_size: By default, about 2,240 bins' worth, or fewer beyond 250 neurons, and from 16
+            to 64 trials or windows.
         num_samples: The posterior samples that `infer` and `predict` average.
         optimizer: Any optax optimiser, in place of AdamW with `learning_rate`, `weight_decay` and a
             cosine schedule.
@@ -205,7 +207,8 @@ class LFADS(LinearReadoutModel):
         """One gradient step. The objective is one batch's noisy estimate of the ELBO."""
         params, trainer, tiling = state.params, state.optimizer, state.cache
         order_key, noise_key = jax.random.split(jax.random.wrap_key_data(trainer.key_data))
-        size = self.batch_size or min(max(_BINS_PER_BATCH // params.window, 16), 64)
+        num_bins = min(_BINS_PER_BATCH, _ENTRIES_PER_BATCH // data.num_neurons)
+        size = self.batch_size or min(max(num_bins // params.window, 16), 64)
         batch = tiling.training_batch(data, params.window, size, trainer.step, order_key)
         chances = Corruption(self.dropout, self.coordinated_dropout, self.neuron_dropout)
         noise_key = jax.random.fold_in(noise_key, trainer.step)

@@ -18,6 +18,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxneuro.data.checks import check_at_least, check_size
+from jaxneuro.data.folding import folded
 from jaxneuro.data.trials import Trials
 from jaxneuro.latents.linear_dynamics.stationary import stationary_covariance
 from jaxneuro.latents.readout import covariate_mask
@@ -92,6 +93,9 @@ class PLDS(ContinuousModel):
         objective = self._objective(data)
         start = starting_params(objective, self.num_latents, key)
         return self._with_record(replace(objective, starts_rough=self._pools(data)).state(start))
+
+    def arranged(self, data: Trials) -> Trials:
+        return data if self.time_locked or self.method == "laplace" else folded(data)
 
     def resume(self, params: PLDSParams, data: Trials) -> State:
         return self._with_record(super().resume(params, data))

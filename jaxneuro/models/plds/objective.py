@@ -39,7 +39,13 @@ class PLDSObjective(ELBO):
     @property
     def dynamics_data(self) -> DynamicsData:
         in_trial = self.in_trial.T[None].astype(self.inputs.dtype)
-        return DynamicsData(self.inputs.T, in_trial, self.pseudo_counts, self.input_precision)
+        return DynamicsData(
+            self.inputs.T,
+            in_trial,
+            self.pseudo_counts,
+            self.input_precision,
+            self.regressors.duration,
+        )
 
     def log_prior(self, point: PLDSParams) -> Float[Array, ""]:
         """Without constants: no choice of basis changes it, which makes it improper."""

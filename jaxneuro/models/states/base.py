@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxneuro.data.checks import MAX_SIDE, check_at_least, check_size
+from jaxneuro.data.folding import folded
 from jaxneuro.data.trials import Trials
 from jaxneuro.latents.readout import KnownEffects, Regressors, centered_inputs
 from jaxneuro.latents.states.ordering import canonical_order
@@ -186,6 +187,9 @@ class StateModel(LatentModel):
         params = replace(self._seeded(exposed, baseline_of(exposed), key), **vars(effects))
         origin = data.input_origin if self.covariates else ()
         return self.resume(replace(params, input_origin=origin), data)
+
+    def arranged(self, data: Trials) -> Trials:
+        return data if self.time_locked else folded(data, row_cost=1, step_cost=0)
 
     def resume(self, params: Any, data: Trials) -> State:
         data = as_seen_by(params, data)

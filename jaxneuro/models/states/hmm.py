@@ -104,7 +104,7 @@ class PoissonHMM(StateModel):
     @checked
     def filter(self, params: HMMParams, data: Trials) -> StatePosterior:
         """Each state's probability given the bins up to and including this one."""
-        return StatePosterior(markov.filter_states(_chain(params, data))[1])
+        return StatePosterior(markov.filter_states(_chain(params, data)))
 
     def state_intervals(self, params: HMMParams, data: Trials) -> Table:
         """The most likely path as columns `trial`, `state`, `start` and `stop`, in seconds."""
