@@ -1,19 +1,20 @@
 """What a step of `jn.fit` costs on untidy data, beside as many bins in equal, complete trials.
 
-Command-line words choose models. A step is the difference between a longer and a shorter fit.
+Command-line words choose models.
 """
 
 import sys
-import warnings
 
 import jax
 import numpy as np
-import timing
 from benchmark_latents import simulated
 
 import jaxneuro as jn
+from jaxneuro.fitting.driver import problem_of
+from jaxneuro.fitting.interactive import Run
+from jaxneuro.fitting.lanes import Lanes
 
-NUM_NEURONS, FEW, MANY = 40, 3, 13
+NUM_NEURONS = 40
 MODELS = {
     "Mixture": jn.PoissonMixture(6),
     "HMM": jn.PoissonHMM(6),
@@ -48,21 +49,24 @@ def layouts():
 
 
 def seconds_a_step(model, arguments):
+    """Of a whole default fit, less its start and its end. LFADS takes only some of its steps."""
     data = jn.trials(**arguments, bin_width=0.02)
-
-    def fitted(max_steps):
-        def call():
-            return jax.block_until_ready(jn.fit(model, data, max_steps=max_steps, tol=0))
-
-        steps = int(call().num_steps)
-        return np.array([min(timing.seconds_of(call)[0] for _ in range(5)), steps])
-
-    seconds, steps = fitted(MANY) - fitted(FEW)
-    return seconds / steps
+    problem = problem_of(
+        model, data, None, 300 if model is MODELS["LFADS"] else None, None, True, False
+    )
+    times = []
+    while len(times) < 2 or sum(times[1:]) < 1:
+        with Run(Lanes(problem), jax.random.key(0), progress=False) as run:
+            jax.block_until_ready(run.carry)
+            if not times:  # Only compile.
+                run.take_chunk()
+            while times and run.running:
+                run.take_chunk()
+        times.append(run.elapsed)
+    return min(times[1:]) / int(run.carry.num_tried)
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", jn.ConvergenceWarning)
     cases = layouts()
     print(f"| | {' | '.join(cases)} |\n{'|---' * (len(cases) + 1)}|")
     for name in sys.argv[1:] or MODELS:

@@ -109,8 +109,10 @@ def unfilled[Tree](function: Callable[[], Tree]) -> Tree:
     return jax.tree.map(jnp.zeros_like, shapes)
 
 
-def branch[Tree](condition: Bool[Array, ""], function: Callable[[bool], Tree]) -> Tree:
-    """`function(condition)`. Under `vmap`, a side runs only if some lane takes it."""
+def branch[Tree](condition: Bool[Array, ""] | None, function: Callable[[bool], Tree]) -> Tree:
+    """`function(condition)`, with None for False. Under `vmap`, a side runs only if a lane takes it."""
+    if condition is None:
+        return function(False)
     if_true, if_false = (jax.jit(functools.partial(function, side)) for side in (True, False))
     first = jax.lax.cond(in_any_lane(condition), if_true, lambda: unfilled(if_true))
     return jax.lax.cond(

@@ -15,6 +15,7 @@ from jaxneuro.regression.suppression import Refractory, Suppression
 
 _CHUNK_ENTRIES = 2**21  # What a CPU's cache holds.
 _ACCELERATOR_FACTOR = 32
+_FEW_NEURONS = 4
 _STORED_ENTRIES = 2**28  # A gigabyte in float32.
 
 
@@ -28,6 +29,7 @@ class Chunk(NamedTuple):
     in_use: Bool[Array, "bin 1"]
     """Whether the bin is observed for any neuron."""
     suppression: Suppression | None
+    transposed: Float[Array, "shared+1 bin"] | None
 
     def predictor(
         self, coefficients: Float[Array, "neuron coefficient"]
@@ -51,7 +53,11 @@ class Chunk(NamedTuple):
             own[0] += jax.vjp(self.suppression.predictor, self._own_weights(coefficients))[1](
                 values
             )[0]
-        return jnp.column_stack([values.T @ self.shared, *own, _sum_over_bins(values)])
+        if self.transposed is None:
+            return jnp.column_stack([values.T @ self.shared, *own, _sum_over_bins(values)])
+        # The barriers keep XLA from rearranging this product, or fusing other work into it.
+        sums = jax.lax.optimization_barrier(self.transposed @ jax.lax.optimization_barrier(values))
+        return jnp.column_stack([sums[:-1].T, *own, sums[-1]])
 
     def own_derivatives(self, coefficients: Array) -> Float[Array, "bin own neuron"] | None:
         """Of the linear predictor, in the weights of own history."""
@@ -72,7 +78,8 @@ class Chunk(NamedTuple):
 class ChunkedDesign(eqx.Module):
     """Features in the order: `shared`, coupling (by source, then function), own history.
 
-    The exposure of an entry is `exposure` times its neuron's `observed`.
+    The exposure of an entry is `exposure` times its neuron's `observed`. `transposed` is a copy
+    of `shared`, over a row of ones, with which XLA forms a gradient two or three times as fast.
     """
 
     shared: Float[Array, "bin shared"]
@@ -82,6 +89,7 @@ class ChunkedDesign(eqx.Module):
     history: History | None = None
     refractory: Refractory | None = None
     own: Float[Array, "bin own neuron"] | None = None
+    transposed: Float[Array, "shared+1 bin"] | None = None
 
     @property
     def num_neurons(self) -> int:
@@ -108,6 +116,15 @@ class ChunkedDesign(eqx.Module):
             return self
         shared, own = self.stack(lambda chunk: (chunk.shared, chunk.own))
         return replace(self, shared=shared, own=own, history=None)
+
+    def transpose(self) -> Float[Array, "shared+1 bin"] | None:
+        """What to keep as `transposed`, if it is small enough and would pay."""
+        large = self.history is not None or self.shared.size > _STORED_ENTRIES
+        if large or self.num_neurons <= _FEW_NEURONS or jax.default_backend() != "cpu":
+            return None
+        return jnp.pad(
+            jax.lax.optimization_barrier(self.shared.T), ((0, 1), (0, 0)), constant_values=1
+        )
 
     def total(
         self,
@@ -164,7 +181,11 @@ class ChunkedDesign(eqx.Module):
             width += self.history.workspace + self.num_neurons
         entries = _CHUNK_ENTRIES * (1 if jax.default_backend() == "cpu" else _ACCELERATOR_FACTOR)
         # Slicing copies the features, which does not pay while the rest is narrow or small.
-        if self.history is None and not copies and (width <= 4 or 2 * num_bins * width <= entries):
+        if (
+            self.history is None
+            and not copies
+            and (width <= _FEW_NEURONS or 2 * num_bins * width <= entries)
+        ):
             return num_bins, 1
         num_chunks = -(-num_bins // max(entries // (width + self.num_shared), 2048))
         return -(-num_bins // num_chunks), num_chunks
@@ -191,7 +212,10 @@ class ChunkedDesign(eqx.Module):
             by_neuron = refractory.mean_counts, self.observed
             known = refractory.known(self.exposure, first, size)
             suppression = Suppression(refractory.basis, *map(chosen, (*by_neuron, known)))
-        return Chunk(shared, own, chosen(rows(self.counts)), exposure, in_use, suppression)
+        if (transposed := self.transposed) is not None:
+            transposed = jax.lax.dynamic_slice_in_dim(transposed, first, size, 1)
+        counts = chosen(rows(self.counts))
+        return Chunk(shared, own, counts, exposure, in_use, suppression, transposed)
 
 
 def _sum_over_bins(terms: Float[Array, "bin *rest"]) -> Float[Array, "*rest"]:

@@ -105,10 +105,9 @@ class Neuron(NamedTuple):
 
     def quasi_newton(self, point: Vector, gradient: Vector, memory: lbfgs.Memory) -> Direction:
         if self.sparsity is None:
-            curvature = self.curvature(point, gradient)
+            curvature, slope = self.curvature(point, gradient), self.whiten(gradient)
             return self._smooth(
-                lbfgs.ascent_direction(memory, self.whiten(gradient), lambda g: g / curvature),
-                gradient,
+                lbfgs.ascent_direction(memory, slope, lambda g: g / curvature), slope
             )
 
         geometry, information = self.geometry, self.information(point, gradient)
@@ -147,9 +146,8 @@ class Neuron(NamedTuple):
         hessian += eps**1.5 * approximate + eps * (size + 1) * jnp.diag(jnp.diagonal(hessian))
         definite = jnp.isfinite(jnp.linalg.cholesky(jax.lax.stop_gradient(hessian))).all()
         factor = jnp.linalg.cholesky(jnp.where(definite, hessian, approximate))
-        return self._smooth(
-            jax.scipy.linalg.cho_solve((factor, True), self.whiten(gradient)), gradient
-        )
+        slope = self.whiten(gradient)
+        return self._smooth(jax.scipy.linalg.cho_solve((factor, True), slope), slope)
 
     def penalty_change(self, point: Vector, step: Vector) -> Array | float:
         return 0.0 if self.sparsity is None else self.sparsity.change(point, step)
@@ -164,8 +162,8 @@ class Neuron(NamedTuple):
         inflation = diagonal @ geometry.basis**2 / self.curvature(point, gradient)[:size]
         return inflation.sum() > 1000 + 5 * size
 
-    def _smooth(self, whitened: Vector, gradient: Vector) -> Direction:
-        return Direction(self.unwhiten(whitened), whitened, whitened @ self.whiten(gradient) / 2)
+    def _smooth(self, whitened: Vector, slope: Vector) -> Direction:
+        return Direction(self.unwhiten(whitened), whitened, whitened @ slope / 2)
 
     def _sparse(
         self,

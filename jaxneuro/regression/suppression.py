@@ -25,15 +25,17 @@ class Suppression(NamedTuple):
     basis: Float[Array, "lag function"]
     mean_counts: Float[Array, " neuron"]
     observed: Float[Array, " neuron"]
-    known: Float[Array, "bin lag #neuron"]
+    known: Float[Array, "lag bin #neuron"]
 
     def predictor(self, weights: Float[Array, "neuron function"]) -> Float[Array, "bin neuron"]:
         values = jnp.minimum(self.basis @ weights.T, 0)
         rest = (jnp.expm1(values) - values) * self.mean_counts[None]
         spared = rest * self.observed[None]
         if self.known.shape[-1] == 1:
-            return rest.sum(0)[None] - self.known[..., 0] @ spared
-        return rest.sum(0)[None] - (self.known * spared[None]).sum(1)
+            return rest.sum(0)[None] - self.known[..., 0].T @ spared
+        return rest.sum(0)[None] - sum(
+            each * row[None] for each, row in zip(self.known, spared, strict=True)
+        )
 
     def derivatives(
         self, weights: Float[Array, "neuron function"]
@@ -41,7 +43,7 @@ class Suppression(NamedTuple):
         """Of `predictor`, in the weights."""
         rest = jnp.expm1(jnp.minimum(self.basis @ weights.T, 0)) * self.mean_counts[None]
         unknown = 1 - self.known * self.observed[None, None]
-        return jnp.einsum("bln,lf->bfn", unknown * rest[None], self.basis)
+        return jnp.einsum("lbn,lf->bfn", unknown * rest[:, None], self.basis)
 
 
 class Refractory(eqx.Module):
@@ -59,7 +61,7 @@ class Refractory(eqx.Module):
 
     def known(
         self, exposure: Float[Array, "bin #neuron"], first: Array | int, size: int
-    ) -> Float[Array, "size lag #neuron"]:
-        bins, lags = first + jnp.arange(size)[:, None], 1 + jnp.arange(len(self.basis))[None]
+    ) -> Float[Array, "lag size #neuron"]:
+        bins, lags = first + jnp.arange(size)[None], 1 + jnp.arange(len(self.basis))[:, None]
         earlier = jnp.take(exposure, bins - lags, 0, mode="clip")
         return jnp.where((lags <= jnp.take(self.places, bins, mode="clip"))[..., None], earlier, 0)

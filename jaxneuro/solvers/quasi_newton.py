@@ -20,7 +20,7 @@ from jaxneuro.solvers import lbfgs
 from jaxneuro.solvers.line_search import backtrack, has_risen, resolution, scaled
 from jaxneuro.solvers.protocol import Info, Solver, State
 
-_FINISHING_WINDOW = 2
+_FINISHING_WINDOW, _FINISHING_CAUTION = 2, 3
 _POSTERIOR_SHARE = 0.2  # Of the gain ahead, the posterior may fall this far short.
 
 
@@ -117,11 +117,17 @@ class QuasiNewton(Solver):
         least = resolution(before.value, objective.num_terms)
         second_look, rough = before.length == 0, memory.rough
         slack = jnp.where(second_look, jnp.minimum(least, 1e-4 * tolerance), before.remaining)
-        window, usual = jnp.array(self.window), self.tol * objective.num_terms
+        window, caution, usual = (
+            jnp.array(self.window),
+            jnp.array(10),
+            self.tol * objective.num_terms,
+        )
         if rough is not None:
             # The bound has crossed the valleys by the time that the objective takes over.
-            after = jnp.where(tolerance < usual / 2, self.window, _FINISHING_WINDOW)
-            window = jnp.where(rough, self.window // 2, after)
+            brief = ~rough & (tolerance > usual / 2)
+            window = jnp.where(rough, self.window // 2, self.window)
+            window = jnp.where(brief, min(self.window, _FINISHING_WINDOW), window)
+            caution = jnp.where(brief, _FINISHING_CAUTION, caution)
             anew = memory.recent[0] == -jnp.inf
             slack = jnp.where(rough | anew, jnp.minimum(before.remaining, usual), slack)
         at = objective.evaluate(memory.point, state.posterior, _POSTERIOR_SHARE * slack, rough)
@@ -140,7 +146,7 @@ class QuasiNewton(Solver):
         if rough is not None:
             recent = jnp.where(anew & ~rough, search.value, recent)
         remaining = recent[0] - recent[window]
-        remaining = jnp.clip(remaining, 10 * search.remaining, 1e4 * search.remaining)
+        remaining = jnp.clip(remaining, caution * search.remaining, 1e4 * search.remaining)
 
         # A fit ends only on a second look at its best point, if the first left the posterior short.
         looks_again, exact = remaining <= tolerance, second_look | (at.shortfall <= least)

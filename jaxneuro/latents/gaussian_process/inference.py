@@ -15,13 +15,11 @@ from jaxneuro.latents.gaussian_process import dense, filtering
 from jaxneuro.latents.gaussian_process.filtering import Evidence, Latents
 from jaxneuro.latents.gaussian_process.kernel import kernel_matrices, state_change
 
-_DENSE_BINS = 128
-_DENSE_SIZE = 1200
 
-
-def is_short(num_bins: int, num_latents: int) -> bool:
-    """Whether one dense factor serves all trials."""
-    return num_bins <= _DENSE_BINS and num_bins * num_latents <= _DENSE_SIZE
+def is_short(num_bins: int, num_latents: int, by_bin: bool = False) -> bool:
+    """Whether a dense factor beats the filter. Precisions `by_bin` need one for each trial."""
+    most_bins, most_size = (64, 640) if by_bin else (128, 1200)
+    return num_bins <= most_bins and num_bins * num_latents <= most_size
 
 
 def log_normalizer(timescales: Float[Array, " latent"], evidence: Evidence) -> Float[Array, ""]:
@@ -29,10 +27,10 @@ def log_normalizer(timescales: Float[Array, " latent"], evidence: Evidence) -> F
     num_trials, num_bins, num_latents = evidence.shifts.shape
     if evidence.links is not None:
         return filtering.by_segments(timescales, evidence, num_bins)
-    if evidence.precision.ndim > 2:
-        return filtering.bin_by_bin(state_change(timescales), evidence)
-    if is_short(num_bins, num_latents):
+    if is_short(num_bins, num_latents, by_bin := evidence.precision.ndim > 2):
         return dense.log_normalizer(kernel_matrices(timescales, num_bins), evidence)
+    if by_bin:
+        return filtering.bin_by_bin(state_change(timescales), evidence)
     if num_bins <= 64 * max(num_trials, 4):
         return filtering.all_trials(state_change(timescales), evidence)
     return filtering.by_segments(timescales, evidence, math.isqrt(4 * num_trials * num_bins))

@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxneuro.latents.gaussian_process import dense, inference
+from jaxneuro.latents.gaussian_process import inference
 from jaxneuro.latents.gaussian_process.filtering import Evidence, Latents
 from jaxneuro.latents.gaussian_process.kernel import kernel_matrices
 from jaxneuro.numerics import krylov, stacks
 from jaxneuro.numerics.linear import symmetric
 
 type Timescales = Float[Array, " latent"]
-_DENSE_BINS, _DENSE_SIZE = 64, 640  # Up to these, a matrix for each trial beats the filter.
 
 
 class GPPosterior(NamedTuple):
@@ -34,8 +33,12 @@ def exact(timescales: Timescales, evidence: Evidence) -> GPPosterior:
     precision.
     """
     shifts, precisions, in_trial, _ = evidence
-    log_z, (gradient, mean, halves) = jax.value_and_grad(_log_normalizer, (0, 1, 2))(
-        jnp.log(timescales), shifts, precisions, in_trial
+
+    def log_normalizer(logs: Timescales, *sites: Array) -> Array:
+        return inference.log_normalizer(jnp.exp(logs), Evidence(*sites, in_trial))
+
+    log_z, (gradient, mean, halves) = jax.value_and_grad(log_normalizer, (0, 1, 2))(
+        jnp.log(timescales), shifts, precisions
     )
     covariance = -2 * symmetric(halves) - mean[..., None] * mean[..., None, :]
     divergence = (shifts * mean).sum() + (precisions * halves).sum() - log_z
@@ -50,7 +53,7 @@ def factorized(timescales: Timescales, evidence: Evidence) -> GPPosterior:
     """
     shifts, precisions, in_trial, _ = evidence
     identity, diagonal = jnp.eye(len(timescales))[None, None], jnp.diagonal(precisions, 0, 2, 3)
-    route = _by_matrices if in_trial.shape[1] <= _DENSE_BINS else _by_filters
+    route = _by_matrices if inference.is_short(in_trial.shape[1], 1, by_bin=True) else _by_filters
     covariance_times, posterior_at = route(timescales, diagonal, in_trial)
     coupling = precisions * (1 - identity)
 
@@ -75,15 +78,6 @@ def independence_cost(
         jnp.stack([precision, jnp.diag(jnp.diagonal(precision))]),
     )
     return whole - diagonal
-
-
-def _log_normalizer(
-    log_timescales: Array, shifts: Latents, precisions: Array, in_trial: Array
-) -> Array:
-    timescales, evidence = jnp.exp(log_timescales), Evidence(shifts, precisions, in_trial)
-    if (num_bins := shifts.shape[1]) <= _DENSE_BINS and shifts[0].size <= _DENSE_SIZE:
-        return dense.log_normalizer(kernel_matrices(timescales, num_bins), evidence)
-    return inference.log_normalizer(timescales, evidence)
 
 
 def _by_filters(

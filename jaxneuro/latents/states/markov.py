@@ -72,7 +72,7 @@ def smooth_states(chain: HiddenChain) -> Smoothed:
         follows = ring.encode((in_trial & ~begins).astype(flat.dtype))
         after = ring.multiply(ring.multiply(likelihoods, future), ring.divide(follows, total))[1:]
         if ring is SCALED:
-            counts = transitions * jnp.einsum("til,tjl->tij", filtered[:-1], after).sum(0)
+            counts = transitions * jax.lax.optimization_barrier(filtered[:-1] @ after.mT).sum(0)
         else:
             paths = filtered[:-1, :, None] + transitions[None, ..., None] + after[:, None]
             # For an unreachable state, `after` is a difference of two log zeros, and meaningless.
@@ -131,7 +131,7 @@ def _by_trial(messages: Messages) -> ByState:
 def _filtered(ring: Semiring, chain: HiddenChain) -> tuple[Messages, Messages, Array]:
     """Also each likelihood over that of its bin given the past, and the log marginal."""
     logs = jax.lax.optimization_barrier(chain.log_likelihoods.transpose(1, 2, 0))
-    peaks = jax.lax.stop_gradient(MAX.total(logs, axis=1, keepdims=True))
+    peaks = jax.lax.stop_gradient(logs).max(1, keepdims=True)
     likelihoods = ring.from_log(logs - peaks)
     start, matrix = ring.encode(chain.initial), ring.encode(chain.transitions)
     ends = None if chain.restarts is None else jnp.roll(chain.restarts, -1, 1)

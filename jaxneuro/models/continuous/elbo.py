@@ -253,9 +253,7 @@ class ELBO(Objective):
             statistics = self.statistics(smoother, emissions, result)
             return statistics, emissions.guess(result), value.sum(), shortfall.sum()
 
-        statistics, guess, value, shortfall = (
-            inferred(False) if rough is None else branch(rough, inferred)
-        )
+        statistics, guess, value, shortfall = branch(rough, inferred)
         at = self.expand(point, smoother, statistics)
         value += self.saturated + at.log_prior
         return Evaluation(value, at.gradient, self.fisher_scoring(at), guess, shortfall)

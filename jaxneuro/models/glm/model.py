@@ -40,6 +40,7 @@ class _GLMCache(NamedTuple):
     geometry: Geometry
     constant: Float[Array, ""]
     stored_features: tuple[Array, Array | None] | None
+    transposed: Array | None
 
 
 class GLM(GLMStructure):
@@ -166,7 +167,7 @@ class GLM(GLMStructure):
         if params is not None:
             held = problem.silent[:, None] | ~jax.vmap(problem.movable)(problem.neurons)
             start = jnp.where(held, start, coefficients_of(params, problem))
-        cache = _GLMCache(totals, geometry, problem.constants().sum(), features)
+        cache = _GLMCache(totals, geometry, problem.constants().sum(), features, design.transpose())
         return State(self._params(start, problem, data), cache=cache)
 
     def finalize(self, state: State, data: Trials) -> GLMParams:
@@ -205,9 +206,10 @@ class GLM(GLMStructure):
         return params_from(point, problem, self.has_history, data)
 
     def _as_regression(self, state: State, data: Trials) -> RegressionState:
-        totals, geometry, constant, features = state.cache
+        totals, geometry, constant, features, transposed = state.cache
         problem = self.regression(data, totals=totals)
         if features is not None:
             design = replace(problem.design, shared=features[0], own=features[1], history=None)
             problem = replace(problem, design=design)
+        problem = replace(problem, design=replace(problem.design, transposed=transposed))
         return RegressionState(problem, geometry, coefficients_of(state.params, problem), constant)

@@ -13,6 +13,7 @@ from jaxneuro.models.glm.priors import (
     GroupLasso,
     Lasso,
     Prior,
+    Ridge,
     StandardRidge,
     WeakRidge,
 )

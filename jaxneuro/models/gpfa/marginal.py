@@ -18,6 +18,7 @@ from jaxneuro.latents.readout import Inputs, Regressors, Weights
 from jaxneuro.likelihoods.gaussian import Units
 from jaxneuro.models.gpfa.observations import GaussianData
 from jaxneuro.models.gpfa.params import GPFAParams
+from jaxneuro.numerics.tracing import branch
 from jaxneuro.solvers.protocol import State
 from jaxneuro.solvers.quasi_newton import Evaluation, Objective
 
@@ -96,12 +97,16 @@ class MarginalLikelihood(Objective):
         """Only known effects have one."""
         return self.regressors.log_prior(self.regressors.weights(standard, standard.num_neurons))
 
-    def value(self, standard: GPFAParams) -> Float[Array, ""]:
-        observations = self.observations.without_effects(standard, self.inputs)
-        return observations.log_likelihood(standard) + self.log_prior(standard)
+    def value(self, standard: GPFAParams, pooled: bool = False) -> Float[Array, ""]:
+        data = self.observations.without_effects(standard, self.inputs)
+        of_data = data.pooled_log_likelihood if pooled else data.log_likelihood
+        return of_data(standard) + self.log_prior(standard)
 
-    def evaluate(self, point: Point, posterior: None, slack: Any, rough: None = None) -> Evaluation:
-        value, gradient = jax.value_and_grad(lambda point: self.value(self.standard(point)))(point)
+    def evaluate(self, point: Point, posterior: None, slack: Any, rough: Any = None) -> Evaluation:
+        def evaluated(pooled: bool) -> tuple[Array, Point]:
+            return jax.value_and_grad(lambda point: self.value(self.standard(point), pooled))(point)
+
+        value, gradient = branch(rough, evaluated)
         return Evaluation(value, gradient, self.fisher_scoring(point, gradient))
 
     def fisher_scoring(self, point: Point, gradient: Point) -> Callable[[Point], Point]:

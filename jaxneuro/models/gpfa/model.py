@@ -48,6 +48,8 @@ from jaxneuro.numerics.tracing import as_float
 from jaxneuro.solvers.protocol import Info, Solver, State
 from jaxneuro.solvers.quasi_newton import QuasiNewton
 
+_LEAST_POOLED_COST = 2**16  # Of bins × latents². Below it, compiling takes longer than it saves.
+
 
 class GPFA(ContinuousModel):
     """Smooth latent trajectories, each with its own timescale.
@@ -94,7 +96,9 @@ class GPFA(ContinuousModel):
         loadings, noise, timescales = starting_factors(roots, loaded, self.num_latents, key)
         if isinstance(objective, MarginalLikelihood):
             start = GPFAParams(loadings, roots.mean, noise, timescales * width, bin_width=width)
-            return objective.state(objective.point_of(start))
+            cost = data.num_trials * data.num_bins * self.num_latents**2
+            rough = roots.seen.ndim == 3 and cost > _LEAST_POOLED_COST
+            return replace(objective, starts_rough=rough).state(objective.point_of(start))
         # Roots and counts correlate with the latents about equally.
         residuals, means = deviations(objective.observations, objective.likelihood)
         spreads = jnp.sqrt((residuals**2).sum((1, 2)) / (data.observed.sum((0, 1)) + 1) + 1e-12)

@@ -1,6 +1,7 @@
 """What Gaussian GPFA observes, and what that says about the latents."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxneuro.latents.gaussian_process.inference import Evidence, log_normalizer
 from jaxneuro.latents.readout import Inputs
 from jaxneuro.likelihoods.gaussian import Units
 from jaxneuro.models.gpfa.params import GPFAParams
+from jaxneuro.numerics import krylov
 from jaxneuro.numerics.densities import safe_divide, safe_log
 from jaxneuro.numerics.linear import sum_of_outer_products, symmetric
 
@@ -108,6 +110,37 @@ class GaussianData(NamedTuple):
 
     def log_likelihood(self, params: GPFAParams) -> Float[Array, ""]:
         of_latents = log_normalizer(params.timescales_in_bins, self.evidence(params))
+        return self.noise_log_likelihood(params) + of_latents
+
+    def pooled_log_likelihood(self, params: GPFAParams) -> Float[Array, ""]:
+        """For weights by entry. Its log determinant is as though all bins had their mean weights.
+
+        The rest is exact. It is a maximum over the latents, so about their posterior mean, what
+        each bin's precision has beyond the common one acts as a shift.
+        """
+        assert params.noise is not None
+        common = self.num_seen / self.in_trial.sum()
+        excess = self.seen - _by_entry(common, self.in_trial)
+
+        def beyond(params: GPFAParams, latents: Array) -> Array:
+            scaled = params.loadings / params.noise[:, None]  # type: ignore[index]
+            return (excess * (latents @ params.loadings.T)) @ scaled
+
+        def of_shifts(params: GPFAParams, shifts: Array) -> Array:
+            evidence = self._replace(seen=common).evidence(params)._replace(shifts=shifts)
+            return log_normalizer(params.timescales_in_bins, evidence)
+
+        shifts = self.evidence(params).shifts
+        held, target = jax.lax.stop_gradient((params, shifts))
+        _, covariance_times = jax.linearize(jax.grad(partial(of_shifts, held)), 0 * target)
+
+        def operator(flat: Array) -> Array:
+            return flat + beyond(held, covariance_times(flat.reshape(shifts.shape))).ravel()
+
+        solution, _ = krylov.solve(operator, target.ravel(), memory=10, tolerance=3e-4)
+        mean = jax.lax.stop_gradient(covariance_times(solution.reshape(shifts.shape)))
+        change = beyond(params, mean)
+        of_latents = of_shifts(params, shifts - change) + (mean * change).sum() / 2
         return self.noise_log_likelihood(params) + of_latents
 
 

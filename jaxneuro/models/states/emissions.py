@@ -10,7 +10,6 @@ from jaxtyping import Array, Bool, Float
 from jaxneuro.data.trials import Trials
 from jaxneuro.models.gamma_poisson import constant_log_likelihood, spikes_and_seconds
 from jaxneuro.numerics.densities import positive
-from jaxneuro.numerics.linear import sum_of_outer_products
 
 
 class Baseline(NamedTuple):
@@ -59,7 +58,9 @@ def spikes_and_seconds_by_state(
 ) -> tuple[Float[Array, "state neuron"], Float[Array, "state neuron"]]:
     """Each neuron's expected spikes and observed time in each state."""
     entries, neurons = data.exposure_factors()
-    spikes, bins = (
-        sum_of_outer_products(probabilities, values) for values in (data.counts, entries)
-    )
+    # With the transpose made first, XLA takes two thirds of the time over these products.
+    by_state = jax.lax.optimization_barrier(jax.lax.collapse(probabilities, 0, 2).T)
+    spikes = by_state @ jax.lax.collapse(data.counts, 0, 2)
+    entries = jax.lax.collapse(entries, 0, 2)
+    bins = by_state @ entries
     return spikes, bins * neurons[None] * data.bin_width
