@@ -1,5 +1,6 @@
 import csv
 import io
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -217,6 +218,19 @@ def test_matplotlib_waits_for_a_figure_and_pyplot_is_never_used():
         "import jaxneuro.plot.comparison; assert 'matplotlib.pyplot' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+def test_only_the_command_keeps_programs_and_in_the_users_cache(tmp_path):
+    environment = {key: value for key, value in os.environ.items() if "CACHE" not in key}
+    environment |= {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    arguments = ["compare", "--models", "gamma_poisson", "--out", str(tmp_path / "out")]
+    library = f"from jaxneuro import cli; cli.main({arguments})"
+    subprocess.run([sys.executable, "-c", library], env=environment, check=True)
+    assert not list(tmp_path.rglob("programs"))
+    subprocess.run([sys.executable, "-m", "jaxneuro.cli", *arguments], env=environment, check=True)
+    (folder,) = tmp_path.rglob("programs")
+    assert list(folder.glob("*-cache")) and folder.stat().st_mode & 0o077 == 0
 
 
 def files_in(folder):

@@ -65,7 +65,7 @@ def folded_around_gaps(
 ) -> Trials:
     """Rows that leave out the bins in which nothing is observed, and so need no mask by entry.
 
-    Data with other missing entries, or whose rows would cost more than `most_cost`, stay as they are.
+    Data with other missing entries, or whose rows would cost over `most_cost`, stay as they are.
     """
     if is_traced(data.mask, data.ragged_lengths) or is_divided(data.counts):
         return data
@@ -99,10 +99,11 @@ def _rows(
     runs = np.repeat(np.arange(len(lengths)), numbers)
     within = width * (np.arange(len(runs)) - (numbers.cumsum() - numbers)[runs])
     continues = np.diff(trials[runs], prepend=-1) == 0
-    columns = trials[runs], starts[runs] + within, np.minimum(lengths[runs] - within, width)
+    columns = [trials[runs], starts[runs] + within, np.minimum(lengths[runs] - within, width)]
     # Empty rows round the number up, so that like data sets share their compiled programs.
     spare = -len(runs) % 2 ** max(len(runs).bit_length() - 4, 0)
-    *columns, continues = (np.pad(each, (0, spare)) for each in (*columns, continues))
-    rows = stretches(replace(data, labels=None, overlap_starts=None), *columns, int(width))
-    links = Links(to_device(continues, bool), to_device(columns[1], np.int32))
+    sources, places, sizes, continues = (np.pad(each, (0, spare)) for each in (*columns, continues))
+    bare = replace(data, labels=None, overlap_starts=None)
+    rows = stretches(bare, sources, places, sizes, int(width))
+    links = Links(to_device(continues, bool), to_device(places, np.int32))
     return Folded(**vars(rows), links=links)

@@ -57,11 +57,11 @@ def _network(train: Trials) -> dict[str, Any]:
 def _coupling(train: Trials) -> dict[str, Any]:
     """Filters over the units that stay visible. A lone unit does, and so gets its own history."""
     width = train.bin_width
-    settings = {
+    settings: dict[str, Any] = {
         "coupling": RaisedCosine(3, (width, max(0.3, 4 * width)), stretch=3),
         "sources": np.asarray(hold_out(train)[0].observed).any((0, 1)),
     }
-    return settings | {"prior": validated_ridge(GLM(None, **settings), train)}
+    return settings | {"prior": validated_ridge(GLM({}, **settings), train)}
 
 
 BASELINE = "gamma_poisson"

@@ -20,7 +20,10 @@ from jaxneuro.solvers.result import Fit, Status
 
 
 class Problem(eqx.Module):
-    """Everything that defines a fit, but for its key. `data` are `given`, as the model arranged them."""
+    """Everything that defines a fit, but for its key.
+
+    If the model has arranged the `data` anew, `given` holds them as they came.
+    """
 
     model: Model
     data: Trials

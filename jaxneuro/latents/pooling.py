@@ -19,7 +19,7 @@ from jaxneuro.numerics.tracing import select, unfilled
 _MOST_PASSES = 10
 
 
-class _Place(NamedTuple):
+class _Means(NamedTuple):
     """Shifts, the means that they lead to, and the ELBO's gradient in those means."""
 
     shift: Series
@@ -27,10 +27,10 @@ class _Place(NamedTuple):
     gradient: Series
 
 
-class _Search(NamedTuple):
+class _Climb(NamedTuple):
     moments: Any
     shortfall: Array
-    kept: _Place
+    kept: _Means
     length: ByTrial
     num_passes: Array
 
@@ -51,17 +51,19 @@ def pooled_e_step(
     precision = emissions.on_latents(precision)
     curvature = positive(2 * stacks.packed_diagonal(precision))
 
-    def take_pass(before: _Search) -> _Search:
+    def take_pass(before: _Climb) -> _Climb:
         kept, first = before.kept, before.num_passes == 0
-        shift = kept.shift + before.length[None, None] * kept.gradient
+        # A search that runs out of passes ends on the best means, not on a step that overshot.
+        length = before.length * (before.num_passes + 1 < _MOST_PASSES)
+        shift = kept.shift + length[None, None] * kept.gradient
         result = emissions.run(smoother, sites := Sites(precision, shift))
         mean = result.moments.mean
-        tried = _Place(shift, mean, emissions.slope(sites, result))
+        tried = _Means(shift, mean, emissions.slope(sites, result))
         slope, later = (
             (place.gradient * (mean - kept.mean)).sum((0, 1)) for place in (kept, tried)
         )
         best = jnp.clip(safe_divide(slope, slope - later, 1.0), 0.1, 2)
-        return _Search(
+        return _Climb(
             result.moments,
             (tried.gradient**2 / curvature).sum(),
             select((first | (slope + later >= 0))[None, None], tried, kept),
@@ -69,11 +71,11 @@ def pooled_e_step(
             before.num_passes + 1,
         )
 
-    def unfinished(search: _Search) -> Array:
+    def unfinished(search: _Climb) -> Array:
         short = (search.shortfall > tolerance) & (search.num_passes < _MOST_PASSES)
         return (search.num_passes == 0) | short
 
     blank, zeros = unfilled(lambda: smoother(precision, shift)), 0 * shift
-    start = _Search(blank, zeros[0, 0, 0], _Place(shift, zeros, zeros), zeros[0, 0], jnp.array(0))
+    start = _Climb(blank, zeros[0, 0, 0], _Means(shift, zeros, zeros), zeros[0, 0], jnp.array(0))
     found = jax.lax.while_loop(unfinished, take_pass, start)
     return emissions.at(found.moments), found.shortfall

@@ -7,7 +7,7 @@ expectations of ∂ log p / ∂z and −∂² log p / ∂z². The best Gaussian 
 
 for every entry (Opper and Archambeau 2009). Moving the sites there is a natural-gradient step on
 the ELBO. With g and λ taken at m itself, it is a Newton step towards the mode instead, which gives
-the Laplace approximation. Only the product of a bin's sites is kept, which is a site on its latents.
+the Laplace approximation. Only the product of a bin's sites is kept: a site on its latents.
 Arrays have trials last, so that they vectorise across trials.
 """
 
@@ -145,7 +145,7 @@ class Emissions(eqx.Module):
         return Guess(self.loadings, self.baseline, latents, spread, jnp.array(result is None))
 
     def expanded(self, guess: Guess | None) -> Pass:
-        """About a guess. Without one, between each value and the baseline, whence no step overshoots."""
+        """About a guess, or else between each value and the baseline, whence no step overshoots."""
         values, exposure = self.observations.values, self.observations.exposure
 
         def halfway() -> Entries:

@@ -110,7 +110,7 @@ def unfilled[Tree](function: Callable[[], Tree]) -> Tree:
 
 
 def branch[Tree](condition: Bool[Array, ""] | None, function: Callable[[bool], Tree]) -> Tree:
-    """`function(condition)`, with None for False. Under `vmap`, a side runs only if a lane takes it."""
+    """`function(condition)`, with None for False. Under `vmap`, only sides in use run."""
     if condition is None:
         return function(False)
     if_true, if_false = (jax.jit(functools.partial(function, side)) for side in (True, False))

@@ -46,7 +46,7 @@ class Objective(eqx.Module):
     Attributes:
         num_terms: The number of observed entries.
         constant: What its values leave out.
-        starts_rough: Whether a search should first maximise a cheaper lower bound.
+        starts_rough: Whether a search should first maximise a cheaper stand-in.
     """
 
     num_terms: Float[Array, ""]
@@ -73,7 +73,7 @@ class Objective(eqx.Module):
     def evaluate(
         self, point: Any, posterior: Any, slack: Float[Array, ""], rough: Any = None
     ) -> Evaluation:
-        """The posterior may be left `slack` nats from its optimum. `rough` asks for the bound."""
+        """The posterior may be left `slack` nats from its optimum. `rough` is for the stand-in."""
 
     @abc.abstractmethod
     def scoring_step(self, params: Any, posterior: Any) -> tuple[State, Float[Array, ""]]:
@@ -81,7 +81,10 @@ class Objective(eqx.Module):
 
 
 class _Progress(NamedTuple):
-    """The search, the point that it will try next, and its last few values, newest first."""
+    """The search, the point that it will try next, and its last few values, newest first.
+
+    `rough` is True while it climbs the objective's cheaper stand-in, and None if there is none.
+    """
 
     search: lbfgs.Search
     point: Any
@@ -123,7 +126,7 @@ class QuasiNewton(Solver):
             self.tol * objective.num_terms,
         )
         if rough is not None:
-            # The bound has crossed the valleys by the time that the objective takes over.
+            # The stand-in has crossed the valleys, and taught L-BFGS, when the objective takes over.
             brief = ~rough & (tolerance > usual / 2)
             window = jnp.where(rough, self.window // 2, self.window)
             window = jnp.where(brief, min(self.window, _FINISHING_WINDOW), window)

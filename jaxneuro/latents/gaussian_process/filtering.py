@@ -200,7 +200,7 @@ def by_segments(timescales: Array, evidence: Evidence, length: int) -> Float[Arr
 def _across_links(
     timescales: Array, following: _Estimate, lengths: Array, links: Links
 ) -> tuple[Array, Array, Array]:
-    """Each row's end, transfer and noise: through its own bins, and over any gap to the next row."""
+    """Each row's end, transfer and noise: through its bins, and over any gap to the next row."""
     size, last = following.covariance.shape[-1], jnp.maximum(lengths - 1, 0)
     gaps = jnp.roll(links.places, -1) - links.places - lengths
     changes = jax.vmap(state_change)(timescales[None] / jnp.maximum(gaps, 1)[:, None])

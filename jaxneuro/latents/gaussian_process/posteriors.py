@@ -34,8 +34,8 @@ def exact(timescales: Timescales, evidence: Evidence) -> GPPosterior:
     """
     shifts, precisions, in_trial, _ = evidence
 
-    def log_normalizer(logs: Timescales, *sites: Array) -> Array:
-        return inference.log_normalizer(jnp.exp(logs), Evidence(*sites, in_trial))
+    def log_normalizer(logs: Timescales, shifts: Latents, precisions: Array) -> Array:
+        return inference.log_normalizer(jnp.exp(logs), Evidence(shifts, precisions, in_trial))
 
     log_z, (gradient, mean, halves) = jax.value_and_grad(log_normalizer, (0, 1, 2))(
         jnp.log(timescales), shifts, precisions

@@ -89,7 +89,7 @@ def futures(
 
 
 def starts(joined: Bool[Array, " block"], fresh: Marginal, crossings: Transition) -> Marginal:
-    """The posterior of each block's first bin. `fresh` has those of the blocks that begin trials."""
+    """The posterior of each block's first bin. `fresh` has those of blocks that begin trials."""
     num_trials = crossings.matrix.shape[1]
     fresh = _by_block(fresh, fresh.mean.shape[-1] // num_trials)
 

@@ -107,7 +107,7 @@ class GPFA(ContinuousModel):
         return objective.state(objective.completed(start))
 
     def arranged(self, data: Trials) -> Trials:
-        """Rows share one filter, so they need weights that do not change in time."""
+        # Rows share one filter, so they need weights that do not change in time.
         steady = data.partial_exposure is None or data.exposure_pattern != "any"
         if self.time_locked or not self._is_gaussian or not steady:
             return data
