@@ -126,7 +126,7 @@ class QuasiNewton(Solver):
             self.tol * objective.num_terms,
         )
         if rough is not None:
-            # The stand-in has crossed the valleys, and taught L-BFGS, when the objective takes over.
+            # By the time the objective takes over, the stand-in has crossed the valleys.
             brief = ~rough & (tolerance > usual / 2)
             window = jnp.where(rough, self.window // 2, self.window)
             window = jnp.where(brief, min(self.window, _FINISHING_WINDOW), window)
