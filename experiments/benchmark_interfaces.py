@@ -4,6 +4,7 @@ Each row is a new process, and each cell is the first call and then the fastest 
 run from left to right, so a later one may reuse what an earlier one traced.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -89,25 +90,27 @@ def measure_data():
 
 
 def measure_command():
-    """Each run is a new process, so all are cold."""
+    """Each run is a new process, and the first of each size has an empty cache."""
     import numpy as np
 
     import jaxneuro as jn
 
     def timed(name, *words):
         command, started = [sys.executable, "-m", "jaxneuro.cli", *words], time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True)
+        subprocess.run(command, check=True, capture_output=True, env=os.environ | cache)
         print(f"| {name} | {time.perf_counter() - started:.1f} s |", flush=True)
 
+    cache = {}
     timed("jaxneuro --help", "--help")
     for size, (trials, bins, neurons) in SIZES.items():
         sizes = {"num_trials": trials, "num_neurons": neurons, "duration": 0.02 * bins}
         with tempfile.TemporaryDirectory() as folder:
             np.save(f"{folder}/a.npy", jn.datasets.simulated_population(**sizes).data.counts)
+            cache["XDG_CACHE_HOME"] = folder
             words = ["compare", f"{folder}/a.npy", "--out", folder, "--bin-width", "0.02"]
             words += ["--axes", "trial,time,neuron"]
-            timed(f"jaxneuro compare, {size}: the HMM", *words, "--models", "hmm")
-            timed(f"jaxneuro compare, {size}: every model", *words)
+            timed(f"jaxneuro compare, {size}", *words)
+            timed("The same again", *words)
 
 
 if __name__ == "__main__":

@@ -17,10 +17,6 @@ def held_in_counts():
     return np.asarray(maze.split()[0].counts)[..., ~maze.HELD_OUT]
 
 
-def training_counts():
-    return np.asarray(maze.split()[0].counts)
-
-
 def our_fit(model, counts_of):
     counts = counts_of()
 
@@ -85,7 +81,8 @@ def simulated(num_trials, num_bins, num_neurons):
 WORKLOADS = {
     "Speed: 16 latents, MC_Maze training trials, the 103 held-in units": {
         "jaxneuro GPFA": partial(our_fit, jn.GPFA(16), held_in_counts),
-        "jaxneuro PLDS, all 137 units": partial(our_fit, jn.PLDS(16), training_counts),
+        "jaxneuro PLDS, all 137 units": partial(co_smoothed, jn.PLDS(16)),
+        "The same with 40 latents": partial(co_smoothed, jn.PLDS(40)),
         "Elephant GPFA": elephant,
     },
     "Accuracy: 16 latents, the MC_Maze split": {

@@ -1,4 +1,4 @@
-"""How each model's step grows with the data, and whether an hour of 300 units fits in 8 GB.
+"""How each model's step grows with the data, and whether an hour of 300 units fits in 4 GB.
 
 Command-line words choose workloads. An hour's process is ended if it passes the cap.
 """

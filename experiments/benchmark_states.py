@@ -13,15 +13,16 @@ NUM_STATES = 8
 STEPS = 20
 
 
-def simulate(num_trials=200, num_bins=250, num_neurons=60):
+def simulate(num_trials=200, num_bins=250, num_neurons=60, num_states=8):
     """Counts from a sticky chain, and a perturbed start that every contender shares."""
     rng = np.random.default_rng(0)
-    rates = rng.gamma(2, 0.25, (NUM_STATES, num_neurons))
+    rates = rng.gamma(2, 0.25, (num_states, num_neurons))
     visits = np.cumsum(rng.random((num_trials, num_bins)) < 0.05).reshape(num_trials, num_bins)
-    states = rng.integers(NUM_STATES, size=visits.max() + 1)[visits]
+    states = rng.integers(num_states, size=visits.max() + 1)[visits]
     counts = rng.poisson(rates[states]).astype(np.float32)
-    initial = np.full(NUM_STATES, 1 / NUM_STATES)
-    start = rates * rng.lognormal(0, 0.5, rates.shape), initial, 0.8 * np.eye(8) + 0.2 * initial
+    initial = np.full(num_states, 1 / num_states)
+    transitions = 0.8 * np.eye(num_states) + 0.2 * initial
+    start = rates * rng.lognormal(0, 0.5, rates.shape), initial, transitions
     return counts, start
 
 
@@ -42,7 +43,7 @@ def our_step(kind, **sizes):
     counts, (rates, initial, transitions) = simulate(**sizes)
     data = jn.trials(counts)
     if kind == "hmm":
-        model, params = jn.PoissonHMM(NUM_STATES), jn.HMMParams(rates, initial, transitions)
+        model, params = jn.PoissonHMM(len(rates)), jn.HMMParams(rates, initial, transitions)
     else:
         model, params = jn.PoissonMixture(NUM_STATES), jn.MixtureParams(rates, initial)
     return repeated(
@@ -57,7 +58,7 @@ def dynamax_model(start, num_neurons):
     from dynamax.hidden_markov_model import PoissonHMM
 
     rates, initial, transitions = map(jnp.asarray, start)
-    model = PoissonHMM(NUM_STATES, num_neurons)
+    model = PoissonHMM(len(rates), num_neurons)
     return model, *model.initialize(
         initial_probs=initial, transition_matrix=transitions, emission_rates=rates
     )
@@ -131,12 +132,17 @@ def dynamax_fit():
     return call
 
 
+SECOND = {"num_trials": 180, "num_bins": 300, "num_neurons": 50, "num_states": 6}
 LONG = {"num_trials": 1, "num_bins": 1_000_000, "num_neurons": 20}
 WORKLOADS = {
     "HMM, 20 EM steps: 200 trials × 250 bins × 60 units, 8 states": {
         "jaxneuro": partial(our_step, "hmm"),
         "dynamax": dynamax_step,
         "hmmlearn": hmmlearn_step,
+    },
+    "HMM, 20 EM steps: 180 trials × 300 bins × 50 units, 6 states": {
+        "jaxneuro": partial(our_step, "hmm", **SECOND),
+        "dynamax": partial(dynamax_step, **SECOND),
     },
     "Mixture, 20 EM steps: the same data": {
         "its two matrix products": partial(two_products, True),

@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import jax
+import numpy as np
 
 import jaxneuro as jn
 from jaxneuro.evaluation.candidates import choose_candidates
@@ -28,6 +29,8 @@ FILES = {
 
 def recordings():
     yield "Stevenson M1, 50 ms", lambda: jn.datasets.stevenson_m1().data
+    session = Path(os.environ["JAXNEURO_DATA"]) / "steinmetz/session11.npz"
+    yield "Neuropixels, 10 ms", lambda: jn.trials(np.load(session)["counts"], bin_width=0.01)
     for milliseconds in (100, 20, 5):
         for name, (file, options) in FILES.items():
             spikes = jn.read_spikes(Path(os.environ["JAXNEURO_DATA"]) / file, **options)

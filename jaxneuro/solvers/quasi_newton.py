@@ -15,11 +15,12 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxneuro.data.trials import Trials
-from jaxneuro.numerics.tracing import choose
+from jaxneuro.numerics.tracing import choose, select
 from jaxneuro.solvers import lbfgs
 from jaxneuro.solvers.line_search import backtrack, has_risen, resolution, scaled
 from jaxneuro.solvers.protocol import Info, Solver, State
 
+_CAUTION = 10
 _FINISHING_WINDOW, _FINISHING_CAUTION = 2, 3
 _POSTERIOR_SHARE = 0.2  # Of the gain ahead, the posterior may fall this far short.
 
@@ -120,17 +121,8 @@ class QuasiNewton(Solver):
         least = resolution(before.value, objective.num_terms)
         second_look, rough = before.length == 0, memory.rough
         slack = jnp.where(second_look, jnp.minimum(least, 1e-4 * tolerance), before.remaining)
-        window, caution, usual = (
-            jnp.array(self.window),
-            jnp.array(10),
-            self.tol * objective.num_terms,
-        )
+        usual = self.tol * objective.num_terms
         if rough is not None:
-            # By the time the objective takes over, the stand-in has crossed the valleys.
-            brief = ~rough & (tolerance > usual / 2)
-            window = jnp.where(rough, self.window // 2, self.window)
-            window = jnp.where(brief, min(self.window, _FINISHING_WINDOW), window)
-            caution = jnp.where(brief, _FINISHING_CAUTION, caution)
             anew = memory.recent[0] == -jnp.inf
             slack = jnp.where(rough | anew, jnp.minimum(before.remaining, usual), slack)
         at = objective.evaluate(memory.point, state.posterior, _POSTERIOR_SHARE * slack, rough)
@@ -148,6 +140,7 @@ class QuasiNewton(Solver):
         recent = jnp.append(search.value, memory.recent[:-1])
         if rough is not None:
             recent = jnp.where(anew & ~rough, search.value, recent)
+        window, caution = self._wariness(rough, tolerance > usual / 2)
         remaining = recent[0] - recent[window]
         remaining = jnp.clip(remaining, caution * search.remaining, 1e4 * search.remaining)
 
@@ -163,6 +156,18 @@ class QuasiNewton(Solver):
         remaining = jnp.where(moved & exact, remaining, jnp.inf)
         info = Info(search.value + objective.constant, remaining=remaining, keep=moved)
         return following, _Progress(search, point, recent, rough), info
+
+    def _wariness(self, rough: Array | None, at_usual_tolerance: Array) -> tuple[Any, Any]:
+        """The `window`, and the least multiple of the quadratic model's gain that may remain.
+
+        By the time that an objective takes over, its stand-in has crossed the valleys.
+        """
+        if rough is None:
+            return self.window, _CAUTION
+        brief = ~rough & at_usual_tolerance
+        window = jnp.where(rough, self.window // 2, self.window)
+        finishing = min(self.window, _FINISHING_WINDOW), _FINISHING_CAUTION
+        return select(brief, finishing, (window, _CAUTION))
 
     def fixed_point(self, model: Any, state: State, data: Trials) -> tuple[State, Info]:
         fresh = model.resume(state.params, data)

@@ -60,10 +60,8 @@ def smooth_states(chain: HiddenChain) -> Smoothed:
 
     def run(ring: Semiring) -> tuple[Array, Messages, Array]:
         filtered, likelihoods, log_marginal = _filtered(ring, chain)
-        transitions, flat = (
-            ring.encode(chain.transitions),
-            ring.encode(jnp.ones_like(chain.initial)),
-        )
+        transitions = ring.encode(chain.transitions)
+        flat = ring.encode(jnp.ones_like(chain.initial))
         future = _propagate(ring, flat, transitions.T, likelihoods, chain.restarts, reverse=True)
         total = ring.total(joint := ring.multiply(filtered, future), axis=1, keepdims=True)
         smoothed = ring.divide(joint, total)
@@ -163,11 +161,9 @@ def _propagate(
         weighted = ring.multiply(messages, one_bin[0][None])
         total = ring.total(ring.total(weighted, axis=1, keepdims=True), axis=0, keepdims=True)
         following = ring.divide(ring.carried(weighted, matrix), total)
-        return (
-            following
-            if ends is None
-            else jnp.where(one_bin[1][None], start[None, :, None], following)
-        )
+        if ends is None:
+            return following
+        return jnp.where(one_bin[1][None], start[None, :, None], following)
 
     def advance(message: Float[Array, "state lane"], one_bin: tuple) -> tuple[Array, Array]:
         return advanced(message[None], one_bin)[0], message
@@ -181,9 +177,8 @@ def _propagate(
 
     def cut(series: Array, padding: Any) -> Array:
         widths = ((0, num_blocks * length - num_bins), (0, 0), (0, 0))
-        blocks = jnp.pad(series, widths, constant_values=padding).reshape(
-            -1, length, *series.shape[1:]
-        )
+        padded = jnp.pad(series, widths, constant_values=padding)
+        blocks = padded.reshape(num_blocks, length, *series.shape[1:])
         return jax.lax.collapse(blocks.transpose(1, 2, 0, 3), 2)
 
     one = ring.encode(jnp.ones((), start.dtype))
