@@ -51,9 +51,8 @@ def layouts():
 def seconds_a_step(model, arguments):
     """Of a whole default fit, less its start and its end. LFADS takes only some of its steps."""
     data = jn.trials(**arguments, bin_width=0.02)
-    problem = problem_of(
-        model, data, None, 300 if model is MODELS["LFADS"] else None, None, True, False
-    )
+    max_steps = 60 if isinstance(model, jn.LFADS) else None
+    problem = problem_of(model, data, None, max_steps, None, True, False)
     times = []
     while len(times) < 2 or sum(times[1:]) < 1:
         with Run(Lanes(problem), jax.random.key(0), progress=False) as run:

@@ -43,12 +43,14 @@ def fitted_both_ways(model, data):
     return found, padded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "plds"])
 def test_folding_changes_no_step(name, float64):
     found, padded = fitted_both_ways(model := MODELS[name](), recording(model))
     np.testing.assert_allclose(found.trace, padded.trace, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_folded_plds_reaches_the_same_bound(float64):
     """Its E-steps are inexact on the way, and linked rows share a step length, so steps differ."""
     data = recording(model := jn.PLDS(2))
@@ -75,6 +77,7 @@ def test_folding_changes_neither_the_optimum_nor_its_gradient(name, float64):
         np.testing.assert_allclose(ours, padded, atol=1e-4 * abs(padded).max())
 
 
+@pytest.mark.slow
 def test_gpfa_crosses_gaps_exactly(float64):
     model = jn.GPFA(2)
     data = recording(model, gaps=True)

@@ -161,8 +161,7 @@ class PLDS(ContinuousModel):
 
     def restart_bytes(self, data: Trials) -> int:
         per_bin = 24 * data.num_neurons + 6 * self.num_latents**2
-        numbers = per_bin * data.num_trials * data.num_bins + 32 * self.num_latents**4
-        return numbers * data.counts.dtype.itemsize
+        return per_bin * data.num_trials * data.num_bins * data.counts.dtype.itemsize
 
     @checked
     def _forecast(self, params: PLDSParams, data: Trials, inputs: Array) -> PLDSPosterior:
