@@ -230,9 +230,8 @@ def e_step(
     def take_pass(before: EStep) -> EStep:
         # A trial that gained goes `length` of the way from there to its new target. One that lost
         # retreats towards the sites that it `kept`. At length 0 it returns to those, and stays.
-        share = jnp.where(before.moved, before.length, 1 - BACKTRACK * (before.length > 0))[
-            None, None
-        ]
+        retreat = 1 - BACKTRACK * (before.length > 0)
+        share = jnp.where(before.moved, before.length, retreat)[None, None]
         aim = select(before.moved[None, None], emissions.target(before.result), before.kept)
         tried = jax.tree.map(lambda old, new: (1 - share) * old + share * new, before.tried, aim)
         result = emissions.run(smoother, tried)

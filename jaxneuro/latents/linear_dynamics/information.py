@@ -126,14 +126,13 @@ def dynamics_scoring(
     axes = jnp.linalg.eigh(total + excess)[1]
 
     def diagonals(*matrices: Array) -> Array:
-        return (
-            jnp.stack(matrices) @ axes * jnp.expand_dims(axes, range(matrices[0].ndim - 1))
-        ).sum(-2)
+        return jnp.diagonal(axes.T @ jnp.stack(matrices) @ axes, 0, -2, -1)
 
     spectra = diagonals(resolved, power, crossed)
     integrals = jnp.einsum("w,awi,bwj->abij", weights, spectra, spectra).real
     settled, at_rest, excess = diagonals(stationary, resolved_at_rest, excess)
     damping = 1 + pseudo_counts + 0.3 * jnp.linalg.norm(gradient.dynamics_noise)
+    # A hundredth more on the diagonal keeps each pair's block definite.
     own = 1.01 * (integrals[0, 1] + damping * settled[None] + 2 * jnp.outer(at_rest, excess))
     mirrored, with_noise = integrals[2, 2], integrals[0, 2]
     information = jnp.array(
