@@ -5,8 +5,9 @@ rows for trials. Whatever passes messages in time follows their `links`.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
@@ -19,16 +20,18 @@ _LEAST_BINS = 2**13
 _ROW_LENGTHS = np.array([8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512])
 
 
-class Links(NamedTuple):
+class Links(eqx.Module):
     """How each row lies in its trial.
 
     Attributes:
         continues: Whether it is of the same trial as the row before.
         places: Where in that trial it begins.
+        num_linked: The rows after this many are whole trials.
     """
 
     continues: Bool[Array, " row"]
     places: Int[Array, " row"]
+    num_linked: int = eqx.field(static=True)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -81,6 +84,12 @@ def folded_around_gaps(
     return replace(rows, mask=to_device(neurons, bool))
 
 
+def _rounded_up(table: Int[np.ndarray, "field row"]) -> Int[np.ndarray, "field more"]:
+    """With a few empty rows, so that like data sets share their compiled programs."""
+    size = table.shape[1]
+    return np.pad(table, ((0, 0), (0, -size % 2 ** max(size.bit_length() - 4, 0))))
+
+
 def _costs(lengths: np.ndarray, row_cost: float, step_cost: float) -> np.ndarray:
     num_rows = (-(-lengths[None] // _ROW_LENGTHS[:, None])).sum(1)
     return num_rows * (_ROW_LENGTHS + row_cost) + step_cost * _ROW_LENGTHS
@@ -98,12 +107,13 @@ def _rows(
     numbers = -(-lengths // width)
     runs = np.repeat(np.arange(len(lengths)), numbers)
     within = width * (np.arange(len(runs)) - (numbers.cumsum() - numbers)[runs])
-    continues = np.diff(trials[runs], prepend=-1) == 0
-    columns = [trials[runs], starts[runs] + within, np.minimum(lengths[runs] - within, width)]
-    # Empty rows round the number up, so that like data sets share their compiled programs.
-    spare = -len(runs) % 2 ** max(len(runs).bit_length() - 4, 0)
-    sources, places, sizes, continues = (np.pad(each, (0, spare)) for each in (*columns, continues))
+    sources = trials[runs]
+    fields = [sources, starts[runs] + within, np.minimum(lengths[runs] - within, width)]
+    table = np.stack([*fields, np.diff(sources, prepend=-1) == 0])
+    linked = np.bincount(sources)[sources] > 1
+    parts = [_rounded_up(table[:, chosen]) for chosen in (linked, ~linked)]
+    sources, places, sizes, continues = np.hstack(parts)
     bare = replace(data, labels=None, overlap_starts=None)
     rows = stretches(bare, sources, places, sizes, int(width))
-    links = Links(to_device(continues, bool), to_device(places, np.int32))
+    links = Links(to_device(continues, bool), to_device(places, np.int32), parts[0].shape[1])
     return Folded(**vars(rows), links=links)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxneuro.data.folding import Links
 from jaxneuro.latents.gaussian_process import dense, filtering
 from jaxneuro.latents.gaussian_process.filtering import Evidence, Latents
 from jaxneuro.latents.gaussian_process.kernel import kernel_matrices, state_change
@@ -25,8 +26,8 @@ def is_short(num_bins: int, num_latents: int, by_bin: bool = False) -> bool:
 def log_normalizer(timescales: Float[Array, " latent"], evidence: Evidence) -> Float[Array, ""]:
     """Summed over the trials, by the cheapest route. All routes agree to rounding."""
     num_trials, num_bins, num_latents = evidence.shifts.shape
-    if evidence.links is not None:
-        return filtering.by_segments(timescales, evidence, num_bins)
+    if (links := evidence.links) is not None:
+        return _of_rows(timescales, evidence, links)
     if is_short(num_bins, num_latents, by_bin := evidence.precision.ndim > 2):
         return dense.log_normalizer(kernel_matrices(timescales, num_bins), evidence)
     if by_bin:
@@ -34,6 +35,19 @@ def log_normalizer(timescales: Float[Array, " latent"], evidence: Evidence) -> F
     if num_bins <= 64 * max(num_trials, 4):
         return filtering.all_trials(state_change(timescales), evidence)
     return filtering.by_segments(timescales, evidence, math.isqrt(4 * num_trials * num_bins))
+
+
+def _of_rows(timescales: Array, evidence: Evidence, links: Links) -> Float[Array, ""]:
+    """Rows that are whole trials need no joining, which is the dear part."""
+    shifts, precision, in_trial, _ = evidence
+    edge, total = links.num_linked, jnp.zeros(())
+    if edge:
+        links = jax.tree.map(lambda rows: rows[:edge], links)
+        linked = Evidence(shifts[:edge], precision, in_trial[:edge], links)
+        total += filtering.by_segments(timescales, linked, shifts.shape[1])
+    if edge < len(shifts):
+        total += log_normalizer(timescales, Evidence(shifts[edge:], precision, in_trial[edge:]))
+    return total
 
 
 def posterior_moments(timescales: Array, evidence: Evidence) -> tuple[Array, Latents, Array]:
